@@ -1,0 +1,34 @@
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+export PATH := $(BIN):$(PATH)
+
+.PHONY: install demo lint test bench
+
+install: .venv/installed
+
+.venv/installed: setup.cfg
+	$(PYTHON) -m venv .venv
+	"$(BIN)/pip" install --quiet --editable ".[mpich,report,export,test]"
+	touch $@
+
+.venv-peer/installed:
+	$(PYTHON) -m venv .venv-peer
+	.venv-peer/bin/pip install --quiet torch==2.13.0 numpy
+	touch $@
+
+demo: install
+	rm -rf demo
+	"$(BIN)/mpitrain" synth demo
+	"$(BIN)/mpirun" -n 2 mpitrain train demo/config.yaml
+	"$(BIN)/mpirun" -n 2 mpitrain eval demo/run demo/test
+
+lint: install
+	"$(BIN)/ruff" check .
+	"$(BIN)/ruff" format --check --quiet .
+	"$(BIN)/mypy"
+
+test: lint
+	"$(BIN)/pytest" --quiet --numprocesses 2 --dist worksteal
+
+bench: install .venv-peer/installed
+	"$(BIN)/python" scripts/bench/step.py $(BENCH)

@@ -1,0 +1,3 @@
+"""Speaker embeddings trained over MPI."""
+
+__version__ = "0.1.0"

@@ -1,0 +1,3 @@
+from mpitrain.cli.main import main
+
+main()

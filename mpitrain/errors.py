@@ -1,0 +1,19 @@
+"""The errors that users see as one message. Any other exception is a bug, and shows its traceback."""
+
+
+class Failure(Exception):
+    """The work cannot go on, for a reason that the message explains."""
+
+    exit_status = 1
+
+
+class InputError(Failure):
+    """Bad config or data. The message reads `place: cause. Fix.`"""
+
+    exit_status = 2
+
+
+class Stopped(Failure):
+    """The run stopped early, with a checkpoint. 75 is EX_TEMPFAIL: run the command again."""
+
+    exit_status = 75
