@@ -1,0 +1,122 @@
+"""What started this process, and whether the MPI library can talk to it.
+
+A library that does not understand the launcher either aborts inside `MPI_Init` or, worse, runs N
+separate one-rank jobs that all write the same files. Both are caught here, from the environment.
+"""
+
+import ctypes
+import importlib.util
+import os
+import socket
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+from mpitrain.errors import Failure
+
+
+class Launch(NamedTuple):
+    launcher: str
+    size: int
+    rank: int
+    local_rank: int
+
+
+OPEN_MPI, MPICH, SLURM = "Open MPI's mpirun", "MPICH's mpirun", "srun"
+
+# An mpirun inside a Slurm job starts its daemons with srun, so Slurm's variables come last.
+_VARIABLES = [
+    (OPEN_MPI, "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_RANK"),
+    (MPICH, "PMI_SIZE", "PMI_RANK", "MPI_LOCALRANKID"),
+    (SLURM, "SLURM_STEP_NUM_TASKS", "SLURM_PROCID", "SLURM_LOCALID"),
+]
+
+
+def _number(variable: str) -> int | None:
+    text = os.environ.get(variable, "")
+    return int(text) if text.isdecimal() else None
+
+
+def launch() -> Launch | None:
+    """The launcher's own account of this process, or None without a launcher."""
+    for launcher, size_variable, rank_variable, local_variable in _VARIABLES:
+        size, rank, local_rank = _number(size_variable), _number(rank_variable), _number(local_variable)
+        if not size or rank is None:
+            continue
+        if launcher == MPICH and local_rank is None and "SLURM_LOCALID" in os.environ:
+            launcher, local_rank = SLURM, _number("SLURM_LOCALID")  # srun --mpi=pmi2 sets PMI_SIZE too.
+        if launcher == SLURM and size == 1:
+            return None  # Often an interactive shell, where MPI_Init would fail and is not needed.
+        return Launch(launcher, size, rank, local_rank or 0)
+    return None
+
+
+def launched_size() -> int | None:
+    """The number of ranks that the launcher started. None: there is none, and MPI is never loaded."""
+    found = launch()
+    return found.size if found else None
+
+
+class LaunchFailure(Failure):
+    """The ranks cannot reach each other, so each must know by itself whether it is the one to say so."""
+
+    def __init__(self, message: str, *, speaks: bool) -> None:
+        super().__init__(message)
+        self.speaks = speaks
+
+
+def _library_is_open_mpi() -> bool:
+    """Load the library that mpi4py will use, without starting MPI."""
+    spec = importlib.util.find_spec("mpi4py.MPI")
+    if spec is None or spec.origin is None:
+        raise ImportError("mpi4py has no module for this MPI library")
+    return hasattr(ctypes.CDLL(spec.origin), "ompi_mpi_comm_self")
+
+
+def _mismatch(found: Launch, library: str, library_file: str) -> LaunchFailure:
+    own = Path(sys.executable).with_name("mpirun")
+    other_launcher = own if own.exists() and "MPI4PY_LIBMPI" not in os.environ else f"{library}'s mpirun"
+    return LaunchFailure(
+        f"the job was started by {found.launcher}, but mpi4py loads {library}'s library, so the ranks "
+        f"cannot find each other.\nStart it with {other_launcher}, or name the launcher's library: "
+        f"MPI4PY_LIBMPI={library_file}.",
+        speaks=found.rank == 0,
+    )
+
+
+def check_before_init() -> None:
+    """Refuse a missing library, or one of another family than the launcher."""
+    found = launch()
+    if found is None:
+        return
+    try:
+        open_mpi = _library_is_open_mpi()
+    except (ImportError, OSError, RuntimeError) as error:
+        # Other hosts may have the library, so each host reports for itself.
+        raise LaunchFailure(
+            f"{socket.gethostname()}: no MPI library can be loaded ({str(error).splitlines()[-1]}).\n"
+            "Load the cluster's MPI module, name the library in MPI4PY_LIBMPI, or `pip install mpich`.",
+            speaks=found.local_rank == 0,
+        ) from error
+    if found.launcher == OPEN_MPI and not open_mpi:
+        raise _mismatch(found, "MPICH", "libmpi.so.40")
+    # Flux and Cray's launcher set PMI_SIZE as well, and may serve Open MPI; only Hydra sets this one.
+    if found.launcher == MPICH and open_mpi and "MPI_LOCALRANKID" in os.environ:
+        raise _mismatch(found, "Open MPI", "libmpi.so.12")
+
+
+def check_after_init(size: int) -> None:
+    """Refuse to go on as one of several separate jobs."""
+    found = launch()
+    if found is None or found.size == size:
+        return
+    fix = (
+        "Give srun the plugin of your MPI: --mpi=pmi2 for MPICH, --mpi=pmix for Open MPI."
+        if found.launcher == SLURM
+        else "Use the mpirun that belongs to the library, or name the launcher's library in MPI4PY_LIBMPI."
+    )
+    raise LaunchFailure(
+        f"{found.launcher} started {found.size} ranks, but the MPI library sees {size}: "
+        f"they would run as separate jobs.\n{fix}",
+        speaks=found.rank == 0,
+    )
