@@ -6,6 +6,11 @@ class Failure(Exception):
 
     exit_status = 1
 
+    def __init__(self, message: str, *, everywhere: bool = False) -> None:
+        super().__init__(message)
+        self.everywhere = everywhere
+        """Every rank raises it at the same point, so the job can end without an abort."""
+
 
 class InputError(Failure):
     """Bad config or data. The message reads `place: cause. Fix.`"""

@@ -1,0 +1,261 @@
+"""Every config key, with its default and its meaning. `features` and `augment` are in features.py."""
+
+import re
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from mpitrain.config.features import AugmentConfig, FeaturesConfig
+from mpitrain.config.section import Section
+
+Share = Annotated[float, Field(ge=0, le=1)]
+PathText = Annotated[str, Field(min_length=1)]
+BUILT_IN_NETWORKS = ("xvector", "ecapa", "resnet34")
+
+
+class DataConfig(Section):
+    train: PathText
+    """The training data directory, with feats.scp or only wav.scp."""
+    dev: PathText | None = None
+    """The data directory of the dev check."""
+    cache_dir: PathText | None = None
+    """Where the corpus index and computed features are kept between runs. null: ~/.cache/mpitrain."""
+    residency: Literal["auto", "stream", "host", "device"] = "auto"
+    """Where features live: on disk, once in each machine's memory, or on each rank's device."""
+    allow_commands: bool = False
+    """Run the entries of an scp file that end in `|`."""
+    max_bad_share: Share = 0.01
+    """Stop when more than this share of the utterances cannot be read."""
+    base_vectors: tuple[PathText, ...] = ()
+    """Piggyback training: archives with an existing system's vector for each train and dev utterance."""
+
+
+class ModelConfig(Section):
+    name: str = "xvector"
+    """xvector, ecapa, resnet34, or package.module:factory for a Keras model of your own."""
+    width: PositiveInt | None = None
+    """Channels. null: 512 for xvector and ecapa, 32 for resnet34."""
+    embedding_layer: Literal[1, 2] = 2
+    """The x-vector's embedding is its first segment layer's output (Kaldi) or its second's (WeSpeaker)."""
+    pooling: Literal["statistics", "attentive"] | None = None
+    """null: attentive for ecapa, statistics for the others."""
+
+    @property
+    def is_custom(self) -> bool:
+        return ":" in self.name
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.name not in BUILT_IN_NETWORKS and not re.fullmatch(r"\w+(\.\w+)*:\w+", self.name):
+            raise ValueError(
+                f"model.name: {self.name!r} is no network. "
+                f"Use {', '.join(BUILT_IN_NETWORKS)} or package.module:factory."
+            )
+        if self.name == "ecapa" and (self.width or 0) % 8:
+            raise ValueError("model.width: ecapa splits its channels in eight. Use a multiple of 8.")
+        return self
+
+
+class BatchConfig(Section):
+    size: Annotated[int, Field(ge=2)] = 64
+    """Segments in the global batch."""
+    per_speaker: PositiveInt | None = 2
+    """Segments of each speaker. null shuffles utterances."""
+    frames: PositiveInt | tuple[PositiveInt, PositiveInt] = 200
+    """The crop length, or [low, high] for one drawn length a batch."""
+    group: Annotated[int, Field(ge=2)] | None = None
+    """Segments that share batch-norm statistics. It makes the result the same bits on any number of
+    ranks, and memory that of one group. null: the whole batch."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for key, divisor in ("per_speaker", self.per_speaker), ("group", self.group):
+            if divisor and self.size % divisor:
+                raise ValueError(
+                    f"batch.{key}: {divisor} does not divide batch.size, {self.size}. Change one of them."
+                )
+        if isinstance(self.frames, tuple) and self.frames[0] > self.frames[1]:
+            raise ValueError("batch.frames: the first length is above the second. Write [low, high].")
+        return self
+
+
+class MulticlassConfig(Section):
+    weight: NonNegativeFloat = 0.25
+    """0 removes this head."""
+    kind: Literal["softmax", "am", "aam"] = "softmax"
+    """Plain softmax, or cosines with an additive (am) or additive angular (aam) margin."""
+    scale: PositiveFloat = 32.0
+    """am and aam multiply the cosines by this."""
+    margin: Share = 0.2
+    """The full margin of am and aam."""
+    margin_ramp: tuple[Share, Share] = (0.13, 0.27)
+    """The margin rises from 0 between these shares of the schedule. [0, 0]: full from the start."""
+    subcentres: PositiveInt = 1
+    """Weight vectors a class, of which the nearest counts (am and aam)."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.margin_ramp[0] > self.margin_ramp[1]:
+            raise ValueError("loss.multiclass.margin_ramp: it ends before it starts. Write [start, end].")
+        if self.subcentres > 1 and self.kind == "softmax":
+            raise ValueError("loss.multiclass.subcentres: softmax has none. Set kind to am or aam.")
+        return self
+
+
+class DpldaConfig(Section):
+    weight: NonNegativeFloat = 0.75
+    """0 removes this head."""
+    p_target: Annotated[float, Field(gt=0, lt=1)] = 0.0075
+    """The target prior, which weighs target against nontarget pairs."""
+    dim: PositiveInt = 150
+    """The dimension in which pairs are scored."""
+    start_scale: PositiveFloat = 0.2
+    """Multiplies the starting scores. At 1 they are overconfident, which slows early training."""
+    regularisation: NonNegativeFloat = 0.0
+    """The weight of the squared distance of P, Q, c and k from their start."""
+    init: PathText | None = None
+    """Start the head from this folder of `mpitrain backend`, which also sets its dimension."""
+    base_backend: PathText | None = None
+    """Piggyback training: the backend that scores data.base_vectors. null: calibrated cosine."""
+
+
+class LossConfig(Section):
+    multiclass: MulticlassConfig = MulticlassConfig()
+    dplda: DpldaConfig = DpldaConfig()
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if not (self.multiclass.weight or self.dplda.weight):
+            raise ValueError("loss.dplda.weight: both heads have weight 0. Give one a positive weight.")
+        return self
+
+
+class LrScale(Section):
+    frames: NonNegativeFloat = 1.0
+    """The layers before pooling."""
+    segment: NonNegativeFloat = 1.0
+    """The layers after pooling."""
+    dplda: NonNegativeFloat = 1.0
+    """The DPLDA head."""
+    multiclass: NonNegativeFloat = 1.0
+    """The class layer."""
+
+
+class OptimConfig(Section):
+    name: Literal["sgd", "adamw"] = "sgd"
+    """The update rule."""
+    lr: PositiveFloat | None = None
+    """The peak learning rate. null: 0.1 for sgd, 0.001 for adamw."""
+    momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
+    """SGD's momentum (0 is plain SGD), or AdamW's β₁."""
+    nesterov: bool = True
+    """SGD looks ahead along its momentum."""
+    weight_decay: NonNegativeFloat = 1e-4
+    """Added to the gradient by sgd; decoupled in adamw. The DPLDA scorer does not decay."""
+    clip: PositiveFloat | None = 1.0
+    """The largest gradient norm. null: no clipping."""
+    schedule: Literal["exponential", "cosine", "constant", "inverse_time", "halving", "plateau"] = (
+        "exponential"
+    )
+    """How the rate falls after the warm-up."""
+    schedule_steps: PositiveInt | None = None
+    """The schedule's length. null: train.steps as it was when the run first started."""
+    warmup: Share = 0.04
+    """The share of the schedule over which the rate rises from 0."""
+    final_lr: PositiveFloat | None = None
+    """Where exponential and cosine end, and below which plateau stops. null: a fiftieth of lr."""
+    decay: NonNegativeFloat = 0.001
+    """inverse_time gives lr / (1 + decay · step)."""
+    halve_every: PositiveInt = 1000
+    """Steps between the halvings of `halving`."""
+    patience: PositiveInt = 3
+    """After this many dev checks without a better loss, plateau restores the best and halves the rate."""
+    lr_scale: LrScale = LrScale()
+    """Multiplies the rate of each group. 0 freezes the group, with its batch-norm statistics."""
+
+
+class TrainConfig(Section):
+    steps: NonNegativeInt | None = None
+    """Updates in all. null: as many as train.epochs take."""
+    epochs: PositiveFloat = 10.0
+    """Used when train.steps is null. An epoch is as many segments as there are utterances."""
+    check_every: PositiveInt = 500
+    """Steps between dev checks."""
+    check_frames: PositiveInt = 1000
+    """The dev check embeds at most this many frames of an utterance."""
+    checkpoint_every: PositiveInt = 500
+    """Steps between checkpoints."""
+    keep_checkpoints: PositiveInt = 3
+    """How many of the last checkpoints are kept, beside the best."""
+    final: Literal["last", "best", "average"] = "last"
+    """The weights that go into model/."""
+    average: PositiveInt = 10
+    """How many of the last checkpoints `final: average` takes."""
+    log_every: PositiveInt = 20
+    """Steps between progress lines, when not on a terminal."""
+    timing_every: PositiveInt = 1000
+    """Steps between timing reports."""
+    tensorboard: bool = False
+    """Also write the metrics as TensorBoard scalars."""
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    """Of the frame layers' arithmetic. auto: bfloat16 where the hardware has it."""
+    init: PathText | None = None
+    """A run directory or model folder to start from."""
+    time_limit: PositiveFloat | None = None
+    """Seconds after which this job saves and exits with status 75."""
+    max_skips: PositiveInt = 3
+    """After this many non-finite steps in a row, roll back to the last checkpoint and halve the rate."""
+    max_rollbacks: NonNegativeInt = 3
+    """Stop when more rollbacks than this are needed."""
+
+
+class ParallelConfig(Section):
+    strategy: Literal["root", "sharded"] = "root"
+    """root: rank 0 computes the loss and the update. sharded: all ranks share them."""
+    threads: PositiveInt | None = None
+    """Threads a rank. null: the machine's cores divided among its ranks."""
+    timeout: Annotated[float, Field(ge=1)] = 600.0
+    """Seconds without progress before the job ends."""
+
+
+class ScoringConfig(Section):
+    method: Literal["cosine", "dplda"] | None = None
+    """What `eval` and `verify` use without --method. null: dplda if the model has that head."""
+
+
+class Config(Section):
+    run_dir: PathText
+    """Where the log, the checkpoints and the model go."""
+    seed: NonNegativeInt = 0
+    """Decides the starting weights and every batch."""
+    data: DataConfig
+    features: FeaturesConfig = FeaturesConfig()
+    augment: AugmentConfig = AugmentConfig()
+    model: ModelConfig = ModelConfig()
+    batch: BatchConfig = BatchConfig()
+    loss: LossConfig = LossConfig()
+    optim: OptimConfig = OptimConfig()
+    train: TrainConfig = TrainConfig()
+    parallel: ParallelConfig = ParallelConfig()
+    scoring: ScoringConfig = ScoringConfig()
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.data.dev is None and self.optim.schedule == "plateau":
+            raise ValueError("optim.schedule: plateau follows the dev loss. Set data.dev.")
+        if self.data.dev is None and self.train.final == "best":
+            raise ValueError("train.final: the best checkpoint is chosen by the dev loss. Set data.dev.")
+        if not self.loss.dplda.weight:
+            for key, used in (
+                ("scoring.method", self.scoring.method == "dplda"),
+                ("data.base_vectors", self.data.base_vectors),
+                ("loss.dplda.init", self.loss.dplda.init),
+            ):
+                if used:
+                    raise ValueError(f"{key}: this needs the DPLDA head. Set loss.dplda.weight above 0.")
+        elif self.batch.per_speaker == 1:
+            raise ValueError(
+                "batch.per_speaker: with 1, DPLDA never sees a target pair. "
+                "Use 2 or more, or set loss.dplda.weight to 0."
+            )
+        return self

@@ -1,0 +1,93 @@
+"""Start TensorFlow quietly, with this rank's share of the machine."""
+
+import logging
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from mpitrain.comm import Comm
+from mpitrain.pulse import pulse
+
+
+def cpu_quota() -> float:
+    """The cores that the cgroup allows, in version 2 or 1."""
+    root = Path("/sys/fs/cgroup")
+    for names in ["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]:
+        with suppress(OSError, ValueError):
+            quota, period = map(int, " ".join((root / name).read_text() for name in names).split())
+            if quota > 0:
+                return quota / period
+    return float("inf")
+
+
+def default_threads(comm: Comm) -> int:
+    """The cores of this rank's affinity mask, divided among the ranks that share them. Collective."""
+    mine = set(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
+    masks = comm.collect(sorted(mine))
+    sharing = sum(
+        host == comm.hosts[comm.rank] and not mine.isdisjoint(mask)
+        for host, mask in zip(comm.hosts, masks, strict=True)
+    )
+    return max(1, int(min(len(mine) / sharing, cpu_quota() / comm.local_size)))
+
+
+@contextmanager
+def _hushed() -> Iterator[None]:
+    """Hold back what native code writes to standard error, unless the block fails."""
+    sys.stderr.flush()
+    original = os.dup(2)
+    with tempfile.TemporaryFile() as held:
+        os.dup2(held.fileno(), 2)
+        try:
+            yield
+        except BaseException:
+            held.seek(0)
+            os.write(original, held.read())
+            raise
+        finally:
+            os.dup2(original, 2)
+            os.close(original)
+
+
+def choose_device(devices: list[Any], local_rank: int) -> Any:
+    """With more ranks than devices on a machine, ranks share them in turn."""
+    return devices[local_rank % len(devices)]
+
+
+def start_tensorflow(comm: Comm, threads: int | None = None) -> int:
+    """Import and set up TensorFlow, unless the calling program already uses it. Returns the threads."""
+    threads = threads or default_threads(comm)
+    if "tensorflow" in sys.modules:
+        return threads
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
+    with pulse.long_job(), _hushed():
+        import tensorflow as tf
+        from threadpoolctl import threadpool_limits
+
+        threadpool_limits(threads, user_api="blas")
+        tf.get_logger().setLevel(logging.ERROR)
+        tf.config.threading.set_intra_op_parallelism_threads(threads)
+        tf.config.threading.set_inter_op_parallelism_threads(1)
+        if gpus := tf.config.list_physical_devices("GPU"):
+            gpu = choose_device(gpus, comm.local_rank)
+            tf.config.set_visible_devices(gpu, "GPU")
+            tf.config.experimental.set_memory_growth(gpu, True)
+        tf.config.list_logical_devices()
+    return threads
+
+
+def has_fast_bfloat16() -> bool:
+    """Whether this rank's device multiplies bfloat16 in hardware. Emulation is slower than float32."""
+    import tensorflow as tf
+
+    if gpus := tf.config.get_visible_devices("GPU"):
+        details = tf.config.experimental.get_device_details(gpus[0])
+        return bool(details.get("compute_capability", (0, 0)) >= (8, 0))
+    with suppress(OSError):
+        return not {"avx512_bf16", "amx_bf16"}.isdisjoint(Path("/proc/cpuinfo").read_text().split())
+    return False
