@@ -1,0 +1,170 @@
+"""The `features` and `augment` sections."""
+
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from mpitrain.config.section import Section
+
+Probability = Annotated[float, Field(ge=0, le=1)]
+
+
+class VadConfig(Section):
+    """Kaldi's energy VAD. The defaults are those of its VoxCeleb recipe."""
+
+    enabled: bool = False
+    """Drop silent frames. A data directory's vad.scp is applied in any case."""
+    threshold: float = 5.5
+    """A frame is loud when its log energy exceeds this plus mean_scale times the utterance's mean."""
+    mean_scale: float = Field(0.5, ge=0)
+    """See threshold."""
+    context: int = Field(2, ge=0, le=100)
+    """Frames on each side that take part in the decision."""
+    proportion: float = Field(0.12, gt=0, lt=1)
+    """A frame is kept when at least this share of those frames is loud."""
+
+
+class FeaturesConfig(Section):
+    """The front end."""
+
+    kind: Literal["fbank", "mfcc"] = "fbank"
+    """fbank (log mel filterbanks) or mfcc."""
+    sample_rate: int = Field(16000, ge=1000, le=192000)
+    """Audio at other rates is resampled to this."""
+    channel: int = Field(0, ge=0)
+    """The channel to take from audio that has several, counted from 0."""
+    bins: int = Field(80, ge=3, le=512)
+    """Mel bins."""
+    cepstra: int | None = Field(None, ge=1)
+    """MFCCs to keep; null keeps one for each bin."""
+    lifter: float = Field(22.0, ge=0)
+    """Cepstral lifter of the MFCCs; 0 is none."""
+    use_energy: bool = False
+    """Put the frame's log energy first: before the filterbanks, or in place of the first MFCC."""
+    low_hz: float = Field(20.0, ge=0)
+    """Lower edge of the first mel bin."""
+    high_hz: float = 0.0
+    """Upper edge of the last mel bin; 0 or less counts down from half the sample rate."""
+    frame_length_ms: float = Field(25.0, ge=2, le=200)
+    """Length of a frame."""
+    frame_shift_ms: float = Field(10.0, ge=1, le=200)
+    """Time from one frame to the next."""
+    window: Literal["povey", "hamming", "hanning", "blackman", "rectangular"] = "povey"
+    """povey, hamming, hanning, blackman or rectangular."""
+    preemphasis: Probability = 0.97
+    """Pre-emphasis coefficient."""
+    remove_dc: bool = True
+    """Subtract each frame's mean."""
+    snip_edges: bool = True
+    """true keeps the frames that fit in the audio; false centres them and mirrors the audio at its ends."""
+    kaldi_conf: Path | None = None
+    """The mfcc.conf or fbank.conf that made the stored features. It stands for the settings above."""
+    normalise: Literal["crop", "sliding", "global", "none"] = "crop"
+    """crop (subtract each segment's mean), sliding, global (training mean and deviation) or none."""
+    sliding_frames: int = Field(300, ge=2)
+    """The centred window of the sliding mean."""
+    vad: VadConfig = VadConfig()
+    """Voice activity detection."""
+
+    @property
+    def top_hz(self) -> float:
+        return self.high_hz if self.high_hz > 0 else self.sample_rate / 2 + self.high_hz
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if not self.low_hz < self.top_hz <= self.sample_rate / 2:
+            raise ValueError(
+                f"the mel bins would span {self.low_hz:g} to {self.top_hz:g} Hz. Choose low_hz below "
+                f"high_hz, and high_hz at most half the sample rate ({self.sample_rate / 2:g})"
+            )
+        if self.kind == "mfcc" and (self.cepstra or 0) > self.bins:
+            raise ValueError(f"{self.bins} bins cannot give {self.cepstra} cepstra. Lower cepstra")
+        if self.frame_shift_ms > self.frame_length_ms:
+            raise ValueError("frames would skip part of the audio. Lower frame_shift_ms to frame_length_ms")
+        return self
+
+
+class NoiseConfig(Section):
+    """One kind of sound that is added to the speech."""
+
+    probability: Probability = 0.0
+    """The share of segments that get it."""
+    source: Path | None = None
+    """A folder of audio, a data directory or a wav.scp to draw from."""
+    snr: tuple[float, float] = (0.0, 15.0)
+    """The range of signal-to-noise ratios, in dB."""
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if not -100 <= self.snr[0] <= self.snr[1] <= 100:
+            raise ValueError("snr must be [low, high], between -100 and 100 dB")
+        return self
+
+
+class MusicConfig(NoiseConfig):
+    """Background music."""
+
+    snr: tuple[float, float] = (5.0, 15.0)
+    """The range of signal-to-noise ratios, in dB."""
+
+    @model_validator(mode="after")
+    def _has_source(self) -> Self:
+        if self.probability and self.source is None:
+            raise ValueError("music cannot be generated. Set its source, or its probability to 0")
+        return self
+
+
+class BabbleConfig(NoiseConfig):
+    """Three to seven other voices."""
+
+    snr: tuple[float, float] = (10.0, 30.0)
+    """The range of signal-to-noise ratios, in dB."""
+
+
+class ReverbConfig(Section):
+    """Convolution with a room's impulse response."""
+
+    probability: Probability = 0.0
+    """The share of segments that get it."""
+    source: Path | None = None
+    """A folder of impulse responses, a data directory or a wav.scp to draw from."""
+
+
+class SpecAugmentConfig(Section):
+    """Bands of frames and of bins set to zero, after normalisation."""
+
+    probability: Probability = 0.0
+    """The share of segments that get it."""
+    masks: int = Field(1, ge=1, le=100)
+    """Bands in time, and as many in frequency."""
+    max_frames: int = Field(10, ge=0)
+    """The widest band in time."""
+    max_bins: int = Field(8, ge=0)
+    """The widest band in frequency."""
+
+
+class AugmentConfig(Section):
+    """Augmentation while training. Each part is drawn independently of the others."""
+
+    speeds: tuple[Annotated[float, Field(ge=0.5, le=2)], ...] = ()
+    """Speeds such as [0.9, 1.1]. Each makes new speakers, and is drawn as often as the original speed."""
+    reverb: ReverbConfig = ReverbConfig()
+    """Reverberation; without a source, from generated room responses."""
+    noise: NoiseConfig = NoiseConfig()
+    """Additive noise; without a source, generated."""
+    music: MusicConfig = MusicConfig()
+    """Background music; needs a source."""
+    babble: BabbleConfig = BabbleConfig()
+    """Other voices; without a source, from the training set."""
+    specaugment: SpecAugmentConfig = SpecAugmentConfig()
+    """Masks on the features."""
+
+    @property
+    def other_speeds(self) -> tuple[float, ...]:
+        return tuple(sorted(set(self.speeds) - {1.0}))
+
+    @property
+    def needs_audio(self) -> bool:
+        parts = (self.reverb, self.noise, self.music, self.babble)
+        return bool(self.other_speeds) or any(part.probability for part in parts)

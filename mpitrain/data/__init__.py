@@ -1,0 +1,1 @@
+"""The corpus, the plan of each batch, and the loaders that fill it."""

@@ -1,0 +1,1 @@
+"""From audio to what the network takes: filterbanks, VAD, normalisation and acoustic effects."""
