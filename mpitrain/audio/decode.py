@@ -1,0 +1,160 @@
+"""Audio of any usual format and rate, as mono float32."""
+
+import functools
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import numpy as np
+import soundfile
+import soxr
+
+from mpitrain.audio.containers import unwrap, view_of
+from mpitrain.errors import InputError
+from mpitrain.kaldi.locations import AudioSource
+from mpitrain.kaldi.streams import Stream, UnreadableFile, open_file, run_command
+from mpitrain.kaldi.tables import StrPath
+from mpitrain.pulse import pulse
+
+__all__ = ["AudioInfo", "AudioSource", "measure_audio", "read_audio", "resample"]
+
+MIN_RATE, MAX_RATE = 4_000, 384_000
+MAX_HOURS = 12
+"""Of one utterance."""
+OVERSHOOT = 0.5
+"""Seconds by which a segment may pass the end of its recording."""
+_BLOCK = 2**18
+_LOSSY = ("MP3", "OGG")
+
+
+class AudioInfo(NamedTuple):
+    rate: int
+    channels: int
+    samples: int
+    peak: float
+
+
+class _Decoder(soundfile.SoundFile):
+    def seekable(self) -> bool:
+        """Or soundfile seeks after each read, which disturbs MP3 and fails on FLAC from a pipe."""
+        return False
+
+
+def _open(path: str, command: bool) -> Stream:
+    return unwrap(run_command(path) if command else open_file(path))
+
+
+@functools.lru_cache(maxsize=4)
+def _open_for_segments(path: str, command: bool, version: object) -> Stream:
+    """The segments of a recording come one after another, and should not each run its command or ffmpeg."""
+    return _open(path, command)
+
+
+@contextmanager
+def _decoding(source: AudioSource) -> Iterator[tuple[_Decoder, str]]:
+    try:
+        if source.start or source.end is not None:
+            status = os.stat("." if source.command else source.path)
+            version = status.st_ino, status.st_size, status.st_mtime_ns
+            stream = _open_for_segments(source.path, source.command, version)
+        else:
+            stream = _open(source.path, source.command)
+        view = view_of(stream, source.offset, piped=source.command)
+        try:
+            with _Decoder(view) as decoder:
+                if not MIN_RATE <= decoder.samplerate <= MAX_RATE:
+                    raise InputError(
+                        f"{stream.name}: the header claims {decoder.samplerate:,} Hz. "
+                        f"Give audio of {MIN_RATE:,} to {MAX_RATE:,} Hz."
+                    )
+                yield decoder, stream.name
+        except soundfile.LibsndfileError as error:
+            cause = error.error_string.rstrip(".")
+            raise InputError(f"{stream.name}: the audio is damaged ({cause}). Replace the file.") from None
+        finally:
+            if view.error:
+                raise view.error
+    except OSError as error:
+        raise UnreadableFile.because(source.path, error) from None
+
+
+def _blocks(decoder: _Decoder, name: str, source: AudioSource, channel: int) -> Iterator[np.ndarray]:
+    """One channel of the source's span. Nothing is allocated by the header's word, which may be false."""
+    rate, channel = decoder.samplerate, channel if source.channel is None else source.channel
+    if not 0 <= channel < decoder.channels:
+        raise InputError(f"{name}: it has no channel {channel}. Choose from 0 to {decoder.channels - 1}.")
+    first = round(min(source.start, 1e9) * rate)
+    last = 2**62 if source.end is None else round(min(source.end, 1e9) * rate)
+    position = 0
+    if first and decoder.frames < 2**62:
+        # A lossy decoder needs a run-up after a seek.
+        position = max(0, min(first, decoder.frames - 1) - (rate if decoder.format in _LOSSY else 0))
+        position = decoder.seek(position) if position else 0
+    while position < last:
+        block = decoder.read(min(_BLOCK // decoder.channels, last - position), "float32", always_2d=True)
+        if not len(block):
+            break
+        samples = np.ascontiguousarray(block[max(first - position, 0) :, channel])
+        position += len(block)
+        if not (np.abs(samples) < 2**32).all():
+            raise InputError(f"{name}: the audio holds NaN or infinite samples. Replace the file.")
+        if position - first > MAX_HOURS * 3600 * rate:
+            raise InputError(f"{name}: it is longer than {MAX_HOURS} hours. Cut it with a segments file.")
+        pulse.beat()
+        yield samples
+    if position < min(last, decoder.frames) and decoder.format == "FLAC" and decoder.frames < 2**62:
+        raise InputError(
+            f"{name}: the file is truncated: it has {position:,} of its {decoder.frames:,} samples. "
+            "Copy it again."
+        )
+    if (first and position <= first < last) or (
+        source.end is not None and last - position > OVERSHOOT * rate
+    ):
+        end = "the end" if source.end is None else f"{source.end:g} s"
+        raise InputError(
+            f"{name}: the segment runs from {source.start:g} s to {end}, but the recording lasts "
+            f"{position / rate:.2f} s. Correct the segments file."
+        )
+
+
+def _as_source(source: AudioSource | StrPath) -> AudioSource:
+    return source if isinstance(source, AudioSource) else AudioSource(os.fspath(source))
+
+
+def read_audio(source: AudioSource | StrPath, rate: int, channel: int = 0) -> np.ndarray:
+    """Samples at `rate`, with full scale at ±1; none for an empty recording.
+
+    Every failure is an InputError. Those that may pass are OSErrors as well.
+    """
+    source = _as_source(source)
+    result = bytearray()
+    with _decoding(source) as (decoder, name):
+        blocks = _blocks(decoder, name, source, channel)
+        if decoder.samplerate != rate:
+            blocks = _resampled(blocks, decoder.samplerate, rate)
+        for block in blocks:
+            result += block.data
+    return np.frombuffer(result, np.float32)
+
+
+def _resampled(blocks: Iterator[np.ndarray], from_rate: int, to_rate: int) -> Iterator[np.ndarray]:
+    resampler = soxr.ResampleStream(from_rate, to_rate, 1)
+    yield from map(resampler.resample_chunk, blocks)
+    yield resampler.resample_chunk(np.zeros(0, np.float32), last=True)
+
+
+def measure_audio(source: AudioSource | StrPath) -> AudioInfo:
+    """Decode with all of `read_audio`'s checks, but keep only the facts."""
+    source = _as_source(source)
+    samples, peak = 0, 0.0
+    with _decoding(source) as (decoder, name):
+        for block in _blocks(decoder, name, source, 0):
+            samples += len(block)
+            peak = max(peak, float(np.abs(block).max(initial=0)))
+        return AudioInfo(decoder.samplerate, decoder.channels, samples, peak)
+
+
+def resample(samples: np.ndarray, from_rate: float, to_rate: float) -> np.ndarray:
+    samples = np.asarray(samples, np.float32)
+    return samples if from_rate == to_rate else soxr.resample(samples, from_rate, to_rate)

@@ -1,0 +1,1 @@
+"""Kaldi archives, tables and data directories."""

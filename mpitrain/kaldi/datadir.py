@@ -1,0 +1,315 @@
+"""A Kaldi data directory, as columns that are aligned to its sorted utterance ids."""
+
+import math
+import sys
+from array import array
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mpitrain.errors import InputError
+from mpitrain.kaldi.locations import (
+    AudioSource,
+    LocationParser,
+    Locations,
+    parse_recording,
+)
+from mpitrain.kaldi.tables import StrPath, lone_field, read_lines, repeated, shorten
+from mpitrain.pulse import pulse
+
+TABLES = (
+    "utt2spk",
+    "feats.scp",
+    "wav.scp",
+    "segments",
+    "vad.scp",
+    "utt2num_frames",
+    "utt2uniq",
+    "utt2session",
+)
+"""The files that decide what a data directory means."""
+
+Segment = tuple[str, float, float | None, int | None]
+"""Recording, start, end and channel."""
+
+
+@dataclass
+class Problems:
+    """What is wrong with the tables, and the utterances that have no usable entry because of it."""
+
+    messages: list[str] = field(default_factory=list)
+    utterances: set[int] = field(default_factory=set)
+
+    def raise_first(self, folder: Path) -> None:
+        if len(self.messages) == 1:
+            raise InputError(self.messages[0])
+        if self.messages:
+            raise InputError(
+                f"{self.messages[0]}\n"
+                f"There are {len(self.messages):,} problems in all: `mpitrain validate {folder}` lists them."
+            )
+
+
+class DataDir:
+    """A column is None when its table is absent. Problems are noted in `problems`, not raised."""
+
+    def __init__(self, path: StrPath, allow_commands: bool, need_speakers: bool) -> None:
+        self.path = folder = Path(path)
+        self.problems = Problems()
+        self.files = _find_tables(folder)
+        """The tables that are present."""
+        self._allow_commands = allow_commands
+        self._names = names = {file.name for file in self.files}
+        self.has_audio = "wav.scp" in names
+        self._audio_table = "segments" if "segments" in names else "wav.scp"
+        self._content = "feats.scp" if "feats.scp" in names else self._audio_table
+        self._listing = "utt2spk" if "utt2spk" in names else self._content
+        if need_speakers and "utt2spk" not in names:
+            self.problems.messages.append(
+                f"{folder}: there is no utt2spk. Write one, with a line `utterance speaker` for each."
+            )
+        self._lines: dict[str, array] = {}
+        self._recordings: dict[str, str] | None = None
+        self._audio: list[str | Segment] = []
+
+        self.ids: list[str] = []
+        self.speakers = self._read_listing()
+        self.feats = self._read_locations("feats.scp", exact=True)
+        self.vad = self._read_locations("vad.scp", exact=False)
+        self.num_frames = self._read_num_frames()
+        """int32, as utt2num_frames states them."""
+        self.originals = self._read_labels("utt2uniq")
+        """The utterance that each is a copy of; its own id where utt2uniq is silent."""
+        self.sessions = self._read_labels("utt2session") or self._read_labels("segments")
+        """The recording that each comes from, by utt2session or else by segments."""
+        if self.feats is None:
+            self.read_audio_tables()
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def place(self, i: int, table: str | None = None) -> str:
+        """`file:line` of an utterance: by default in feats.scp, or without one in segments or wav.scp."""
+        table = table or self._content
+        return f"{self.path / table}:{self._lines[table][i]}"
+
+    def audio(self, i: int) -> AudioSource:
+        """Beside features the audio tables are read on first use, so stale ones do no harm until then."""
+        if self._recordings is None:
+            self.read_audio_tables()
+            self.problems.raise_first(self.path)
+        if not (entry := self._audio[i]):
+            self.problems.raise_first(self.path)
+        if isinstance(entry, str):
+            return parse_recording(entry, self.path, self._allow_commands)
+        recording, start, end, channel = entry
+        source = parse_recording((self._recordings or {})[recording], self.path, self._allow_commands)
+        return source._replace(start=start, end=end, channel=channel)
+
+    def recording(self, i: int) -> str:
+        """The id in wav.scp of an utterance's audio."""
+        if self._recordings is None:
+            self.audio(i)
+        entry = self._audio[i]
+        return self.ids[i] if isinstance(entry, str) else entry[0]
+
+    def _note(self, table: str, number: int, message: object, i: int | None = None) -> None:
+        self.problems.messages.append(f"{self.path / table}:{number}: {message}")
+        if i is not None:
+            self.problems.utterances.add(i)
+
+    def _read_listing(self) -> list[str] | None:
+        """Find the ids, in the table that the others must agree with. Returns the speakers."""
+        table, keys, labels, numbers = self._listing, [], [], array("i")
+        for number, text in read_lines(self.path / table):
+            fields = text.split()
+            keys.append(fields[0])
+            numbers.append(number)
+            if table == "utt2spk":
+                if len(fields) != 2:
+                    self._note(table, number, _not_a_pair(text))
+                labels.append(sys.intern(fields[-1]))
+            if not number % 4096:
+                pulse.beat()
+        if not keys:
+            raise InputError(f"{self.path / table}: the file is empty. List the utterances in it.")
+        kept: list[int] = []
+        for row in sorted(range(len(keys)), key=keys.__getitem__):
+            if not kept or keys[row] != keys[kept[-1]]:
+                kept.append(row)
+            elif table == "utt2spk":
+                self._note(table, numbers[row], repeated(keys[row], numbers[kept[-1]]))
+        self.ids = [keys[row] for row in kept]
+        self._lines[table] = array("i", (numbers[row] for row in kept))
+        return [labels[row] for row in kept] if table == "utt2spk" else None
+
+    def _rows(self, table: str, *, complete: bool, exact: bool) -> Iterator[tuple[int, int, str]]:
+        """Utterance, line and value. `complete`: all utterances are there; `exact`: no more."""
+        ids, lines = self.ids, array("i", bytes(4 * len(self.ids)))
+        index: dict[str, int] = {}
+        i = -1
+        for number, text in read_lines(self.path / table):
+            fields = text.split(None, 1)
+            key = fields[0]
+            # Tables are nearly always sorted, and then need no dictionary.
+            i += 1
+            if i == len(ids) or ids[i] != key:
+                index = index or {name: n for n, name in enumerate(ids)}
+                i = index.get(key, -1)
+            if i >= 0 and lines[i]:
+                self._note(table, number, repeated(key, lines[i]))
+                continue
+            if i >= 0:
+                lines[i] = number
+            if len(fields) == 1:
+                self._note(table, number, lone_field(text), i if i >= 0 else None)
+            elif i >= 0:
+                yield i, number, fields[1]
+            elif exact:
+                self._note(table, number, _absent(key, self._listing))
+            if not number % 4096:
+                pulse.beat()
+        if complete:
+            for i in np.flatnonzero(np.asarray(lines) == 0).tolist():
+                self._note(self._listing, self._lines[self._listing][i], _absent(ids[i], table), i)
+        self._lines[table] = lines
+
+    def _fill(self, table: str, column: Any, parse: Callable[[str], object], *, exact: bool) -> None:
+        for i, number, text in self._rows(table, complete=True, exact=exact):
+            try:
+                column[i] = parse(text)
+            except InputError as error:
+                self._note(table, number, error, i)
+
+    def _read_locations(self, table: str, *, exact: bool) -> Locations | None:
+        if table not in self._names:
+            return None
+        column = Locations(len(self))
+        self._fill(table, column, LocationParser(self.path, self._allow_commands), exact=exact)
+        return column
+
+    def _read_num_frames(self) -> np.ndarray | None:
+        if "utt2num_frames" not in self._names:
+            return None
+        column = np.zeros(len(self), np.int32)
+        self._fill("utt2num_frames", column, _parse_count, exact=False)
+        return column
+
+    def _read_labels(self, table: str) -> list[str] | None:
+        if table not in self._names:
+            return None
+        column = self.ids.copy()
+        for i, number, text in self._rows(table, complete=False, exact=False):
+            fields = text.split()
+            column[i] = sys.intern(fields[0])
+            if len(fields) > 1 and table != "segments":
+                self._note(table, number, _not_a_pair(f"{self.ids[i]} {text}"))
+        return column
+
+    def read_audio_tables(self) -> None:
+        if self._recordings is not None:
+            return
+        if not self.has_audio:
+            raise InputError(f"{self.path}: there is no wav.scp, and this needs the audio. Add one.")
+        audio: list[str | Segment] = [""] * len(self)
+        recordings: dict[str, str] = {}
+        exact = self.feats is None
+        if self._audio_table == "wav.scp":
+            self._fill("wav.scp", audio, self._check_recording, exact=exact)
+        else:
+            recordings = self._read_recordings()
+            self._fill("segments", audio, lambda text: _parse_segment(text, recordings), exact=exact)
+            for i, entry in enumerate(audio):
+                if entry and not recordings[entry[0]]:
+                    audio[i] = ""
+                    self.problems.utterances.add(i)
+        # segments may have been read before, for the sessions.
+        self.problems.messages = list(dict.fromkeys(self.problems.messages))
+        self._audio, self._recordings = audio, recordings
+
+    def _check_recording(self, text: str) -> str:
+        if text.endswith("|"):
+            parse_recording(text, self.path, self._allow_commands)
+        return text
+
+    def _read_recordings(self) -> dict[str, str]:
+        """wav.scp beside segments. A recording with a problem gets an empty entry."""
+        recordings: dict[str, str] = {}
+        lines: dict[str, int] = {}
+        for number, text in read_lines(self.path / "wav.scp"):
+            key, *rest = text.split(None, 1)
+            try:
+                if lines.setdefault(key, number) != number:
+                    raise InputError(repeated(key, lines[key]))
+                recordings[key] = ""
+                if not rest:
+                    raise InputError(lone_field(text))
+                recordings[key] = self._check_recording(rest[0])
+            except InputError as error:
+                self._note("wav.scp", number, error)
+        return recordings
+
+
+def _find_tables(folder: Path) -> list[Path]:
+    try:
+        if not folder.is_dir():
+            cause = "this is a file" if folder.exists() else "there is no such folder"
+            raise InputError(f"{folder}: {cause}. Give a Kaldi data directory.")
+        # A broken link counts as present: leaving out vad.scp in silence would change the data.
+        files = [folder / name for name in TABLES if (folder / name).exists() or (folder / name).is_symlink()]
+    except OSError as error:
+        raise InputError(f"{folder}: {error.strerror}. Check the path.") from None
+    if folder / "feats.scp" not in files and folder / "wav.scp" not in files:
+        raise InputError(
+            f"{folder}: there is neither feats.scp nor wav.scp. Give a Kaldi data directory; "
+            "`mpitrain prepare` makes one from a folder of audio."
+        )
+    return files
+
+
+def _absent(key: str, table: str) -> str:
+    return f"{shorten(key)} has no entry in {table}. Add one there, or remove this line."
+
+
+def _not_a_pair(text: str) -> str:
+    if (count := len(text.split())) == 1:
+        return lone_field(text)
+    return f"{shorten(text)} has {count} fields. Give two: ids cannot hold spaces."
+
+
+def _parse_count(text: str) -> int:
+    try:
+        value = float(text)
+    except ValueError:
+        value = -1.0
+    if not (0 <= value < 2**31 and value.is_integer()):
+        raise InputError(f"{shorten(text)} is not a number of frames. Give a whole number.")
+    return int(value)
+
+
+def _parse_segment(text: str, recordings: dict[str, str]) -> Segment:
+    recording, *numbers = text.split()
+    try:
+        start, end = map(float, numbers[:2])
+        channel = int(" ".join(numbers[2:])) if numbers[2:] else None
+    except ValueError:
+        raise InputError(
+            f"cannot read {shorten(text)}. Write `utterance recording start end`, in seconds such as 1.25."
+        ) from None
+    if not (0 <= start < math.inf and (end == -1 or start < end < math.inf)):
+        raise InputError(f"it runs from {start:g} s to {end:g} s. Give 0 <= start < end, or an end of -1.")
+    if channel is not None and channel < 0:
+        raise InputError(f"the channel is {channel}. Count channels from 0.")
+    if recording not in recordings:
+        raise InputError(f"the recording {_absent(recording, 'wav.scp')}")
+    return sys.intern(recording), start, None if end == -1 else end, channel
+
+
+def read_data_dir(path: StrPath, allow_commands: bool = False, need_speakers: bool = True) -> DataDir:
+    """Read and cross-check the tables. Archives and audio are not opened."""
+    data = DataDir(path, allow_commands, need_speakers)
+    data.problems.raise_first(data.path)
+    return data

@@ -1,0 +1,171 @@
+"""What the entries of scp files point at."""
+
+import os
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from mpitrain.errors import InputError
+from mpitrain.kaldi.tables import StrPath, shorten
+
+Span = tuple[int, int]
+_RANGE = re.compile(r"(?:([0-9]{1,9}):([0-9]{1,9})|:)(?:,(?:([0-9]{1,9}):([0-9]{1,9})|:))?")
+COMMANDS_REFUSED = (
+    "the entry is a shell command. If you trust it, pass --allow-commands "
+    "(in a config: data.allow_commands: true)."
+)
+
+
+class Location(NamedTuple):
+    """A matrix or vector in an archive."""
+
+    path: str
+    """The file, or the shell command when `command` is set."""
+    offset: int = 0
+    rows: Span | None = None
+    """The first and the last row, both included, as in the scp file."""
+    columns: Span | None = None
+    command: bool = False
+
+    def __str__(self) -> str:
+        """The scp entry that means this location."""
+        text = f"{self.path} |" if self.command else f"{self.path}:{self.offset}"
+        rows = f"{self.rows[0]}:{self.rows[1]}" if self.rows else ":"
+        if self.columns:
+            return f"{text}[{rows},{self.columns[0]}:{self.columns[1]}]"
+        return f"{text}[{rows}]" if self.rows else text
+
+
+class AudioSource(NamedTuple):
+    """A recording, or the part of it between two times in seconds."""
+
+    path: str
+    """The file, or the shell command when `command` is set."""
+    start: float = 0.0
+    end: float | None = None
+    command: bool = False
+    channel: int | None = None
+    """From a fifth field in `segments`; it overrides the reader's choice."""
+    offset: int = 0
+    """Where the WAV starts, in an archive of them."""
+
+    @property
+    def entry(self) -> str:
+        """The wav.scp entry of the whole recording."""
+        if self.command:
+            return f"{self.path} |"
+        return f"{self.path}:{self.offset}" if self.offset else self.path
+
+
+def find_file(text: str, base_dir: StrPath) -> str:
+    """Look from the current directory, then from `base_dir`. A path that leads nowhere stays as it is."""
+    if text.startswith("/"):
+        return text
+    unquoted = text[1:-1] if len(text) > 2 and text[0] == text[-1] and text[0] in "\"'" else text
+    for spelling in dict.fromkeys((text, os.path.expanduser(unquoted), unquoted.replace("\\", "/"))):
+        for candidate in (spelling, os.path.join(base_dir, spelling)):
+            if os.path.exists(candidate):
+                # Only the file system knows where `..` leads from a linked folder.
+                return os.path.realpath(candidate) if ".." in candidate else os.path.abspath(candidate)
+    return text
+
+
+def _split_offset(text: str) -> tuple[str, int]:
+    path, _, digits = text.rpartition(":")
+    if path and digits.isascii() and digits.isdigit() and len(digits) < 19:
+        return path, int(digits)
+    return text, 0
+
+
+def _split_range(text: str) -> tuple[str, Span | None, Span | None]:
+    rest, bracket, inside = text[:-1].rpartition("[")
+    if not bracket or not rest or not (match := _RANGE.fullmatch(inside.replace(" ", ""))):
+        raise InputError(f"{shorten(text)} has no valid range. Write [0:99], [0:99,0:12] or [:,1:2].")
+    rows, columns = ((int(match[n]), int(match[n + 1])) if match[n] else None for n in (1, 3))
+    if any(span and span[0] > span[1] for span in (rows, columns)):
+        raise InputError(f"the range [{inside}] ends before it starts. Write [first:last].")
+    return rest.rstrip(), rows, columns
+
+
+def _command(text: str, allowed: bool) -> str:
+    if not allowed:
+        raise InputError(COMMANDS_REFUSED)
+    if not (command := text[:-1].strip()):
+        raise InputError("no command comes before the '|'. Complete the line or remove it.")
+    return command
+
+
+class LocationParser:
+    """Parses the entries of one scp file, and looks for each archive once. Callers name the line."""
+
+    def __init__(self, base_dir: StrPath, allow_commands: bool = False) -> None:
+        self._base_dir = base_dir
+        self._allow_commands = allow_commands
+        self._found: dict[str, str] = {}
+
+    def __call__(self, text: str) -> Location:
+        rows = columns = None
+        if text.endswith("]"):
+            text, rows, columns = _split_range(text)
+        if text.endswith("|"):
+            return Location(_command(text, self._allow_commands), 0, rows, columns, True)
+        path, offset = _split_offset(text)
+        if (found := self._found.get(path)) is None:
+            found = self._found[path] = find_file(path, self._base_dir)
+        return Location(found, offset, rows, columns)
+
+
+def parse_location(text: str, base_dir: StrPath = ".", allow_commands: bool = False) -> Location:
+    """Parse `file`, `file:offset` or `command |`, each with an optional range."""
+    return LocationParser(base_dir, allow_commands)(text)
+
+
+def parse_recording(text: str, base_dir: StrPath, allow_commands: bool = False) -> AudioSource:
+    """Parse a wav.scp entry: `file`, `archive:offset` or `command |`."""
+    if text.endswith("|"):
+        return AudioSource(_command(text, allow_commands), command=True)
+    path, offset = _split_offset(text)
+    if offset and os.path.exists(whole := find_file(text, base_dir)):
+        return AudioSource(whole)
+    return AudioSource(find_file(path, base_dir), offset=offset)
+
+
+class Locations:
+    """A column of locations in 12 bytes each, or 28 with ranges."""
+
+    def __init__(self, count: int) -> None:
+        self.files: list[tuple[str, bool]] = []
+        """Each distinct path, and whether it is a command."""
+        self.file_numbers = np.full(count, -1, np.int32)
+        self.offsets = np.zeros(count, np.int64)
+        self.ranges: np.ndarray | None = None
+        """[count, 4]: first and last row, first and last column; -1 where all are meant."""
+        self._numbers: dict[tuple[str, bool], int] = {}
+
+    def __len__(self) -> int:
+        return len(self.offsets)
+
+    def __setitem__(self, i: int, location: Location) -> None:
+        path, self.offsets[i], rows, columns, command = location
+        if (number := self._numbers.get((path, command))) is None:
+            number = self._numbers[path, command] = len(self.files)
+            self.files.append((path, command))
+        self.file_numbers[i] = number
+        if rows or columns:
+            if self.ranges is None:
+                self.ranges = np.full((len(self), 4), -1, np.int32)
+            self.ranges[i] = (rows or (-1, -1)) + (columns or (-1, -1))
+
+    def __getitem__(self, i: int) -> Location:
+        path, command = self.files[self.file_numbers[i]]
+        if self.ranges is None:
+            return Location(path, self.offsets.item(i), None, None, command)
+        first_row, last_row, first_column, last_column = self.ranges[i].tolist()
+        rows = (first_row, last_row) if first_row >= 0 else None
+        columns = (first_column, last_column) if first_column >= 0 else None
+        return Location(path, self.offsets.item(i), rows, columns, command)
+
+    def __iter__(self) -> Iterator[Location]:
+        return map(self.__getitem__, range(len(self)))

@@ -1,0 +1,100 @@
+"""The bytes behind an scp entry: a file, or the output of a command."""
+
+import errno
+import os
+import shutil
+import signal
+import stat
+import subprocess
+import tempfile
+
+from mpitrain.errors import InputError
+from mpitrain.kaldi.tables import StrPath, shorten
+
+MAX_OUTPUT = 2**32
+"""Bytes that one command may write."""
+
+
+class UnreadableFile(InputError, OSError):
+    """An I/O error, worded for users. It may pass, so callers can catch it as OSError and try again."""
+
+    @classmethod
+    def because(cls, name: object, error: OSError) -> "UnreadableFile":
+        failure = cls(f"{name}: {error.strerror or error}. Check the path and the file system.")
+        failure.errno = error.errno
+        return failure
+
+
+class Stream:
+    """An open file that is read by position, so that threads can share it."""
+
+    def __init__(self, descriptor: int, name: str) -> None:
+        self.descriptor = descriptor
+        self.name = name
+        status = os.fstat(descriptor)
+        self.size = status.st_size
+        self.is_file = stat.S_ISREG(status.st_mode)
+
+    def read(self, offset: int, count: int) -> bytes:
+        """`count` bytes, or fewer where the file ends."""
+        if not 0 <= offset < self.size:
+            return b""
+        count = min(count, self.size - offset)
+        data = os.pread(self.descriptor, count, offset)
+        while len(data) < count:
+            more = os.pread(self.descriptor, count - len(data), offset + len(data))
+            if not more:
+                raise OSError(errno.EIO, "The file shrank while it was read", self.name)
+            data += more
+        return data
+
+    def close(self) -> None:
+        if self.descriptor >= 0:
+            descriptor, self.descriptor = self.descriptor, -1
+            os.close(descriptor)
+
+    __del__ = close
+
+    def __enter__(self) -> "Stream":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def open_file(path: StrPath) -> Stream:
+    """Descriptors are not kept between reads: a file that was removed must be missing for every rank."""
+    name = os.fspath(path)
+    # Without O_NONBLOCK, opening a named pipe would wait for ever.
+    stream = Stream(os.open(name, os.O_RDONLY | os.O_NONBLOCK), name)
+    if not stream.is_file:
+        stream.close()
+        raise InputError(f"{name}: this is a folder, pipe or device. Give a file.")
+    return stream
+
+
+def run_program(words: list[str], name: str, stdin: int = subprocess.DEVNULL) -> Stream:
+    """Run a program to its end, and keep its output in a temporary file."""
+    with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
+        with subprocess.Popen(words, stdin=stdin, stdout=subprocess.PIPE, stderr=errors) as process:
+            while process.stdout and (block := process.stdout.read(2**20)):
+                output.write(block)
+                if output.tell() > MAX_OUTPUT:
+                    process.kill()
+                    raise InputError(f"{name}: more than {MAX_OUTPUT:,} bytes of output. Cut it in parts.")
+        # The shell reports SIGPIPE when a later stage, such as `head`, needed no more input.
+        if process.returncode not in (0, 128 + signal.SIGPIPE):
+            errors.seek(max(0, errors.seek(0, os.SEEK_END) - 1000))
+            last_words = errors.read().decode(errors="replace").strip().rpartition("\n")[2]
+            said = f", saying {shorten(last_words, 200)}" if last_words else ""
+            raise InputError(
+                f"{name}: ended with exit status {process.returncode}{said}. Mend it or remove the entry."
+            )
+        output.flush()
+        return Stream(os.dup(output.fileno()), name)
+
+
+def run_command(command: str) -> Stream:
+    """Run a `… |` entry from the current directory. A failure in any stage of its pipeline counts."""
+    shell = ["bash", "-o", "pipefail"] if shutil.which("bash") else ["/bin/sh"]
+    return run_program([*shell, "-c", "--", command], f"the command {shorten(command, 200)}")

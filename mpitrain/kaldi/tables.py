@@ -1,0 +1,121 @@
+"""Text tables: one entry a line, the first field its id."""
+
+import codecs
+import io
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from mpitrain.errors import InputError
+from mpitrain.files import write_atomically
+
+StrPath = str | os.PathLike[str]
+
+MAX_LINE = 2**24
+"""Characters. The longest real lines are those of spk2utt."""
+_BLOCK = 2**20
+
+
+def shorten(text: str, length: int = 80) -> str:
+    """Quote a piece of input for a message, with control characters escaped."""
+    return repr(text if len(text) <= length else text[:length] + "...")
+
+
+def _encoding(path: StrPath, head: bytes) -> str:
+    if head.startswith(b"\x1f\x8b"):
+        raise InputError(f"{path}: the file is compressed. Unpack it with gunzip.")
+    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return "utf-32"
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    # UTF-16 without a mark shows in its zero bytes, which are all on one side.
+    even, odd = head[0::2].count(0), head[1::2].count(0)
+    if max(even, odd) > len(head) // 4 and min(even, odd) == 0:
+        return "utf-16-le" if odd else "utf-16-be"
+    return "utf-8"
+
+
+def _check_text(path: StrPath, block: str, lines_before: int) -> None:
+    try:
+        block.encode()
+        bad, cause = block.find("\0"), "this is binary data, not text. Give a text file."
+    except UnicodeEncodeError as error:
+        bad, cause = error.start, "the text is not UTF-8. Convert the file, for example with iconv."
+    if bad >= 0:
+        number = lines_before + block.count("\n", 0, bad) + 1
+        raise InputError(f"{path}:{number}: {cause}")
+
+
+def read_lines(path: StrPath) -> Iterator[tuple[int, str]]:
+    """The number and stripped text of each line that is not blank, in any usual encoding and line ending."""
+    number, unfinished = 0, ""
+    try:
+        with open(path, "rb") as file:
+            stream = io.TextIOWrapper(file, _encoding(path, file.peek(256)[:256]), "surrogateescape")
+            while True:
+                more = stream.read(_BLOCK)
+                # `cat` leaves byte-order marks inside a file, and DOS tools end one with Ctrl-Z.
+                block = unfinished + more.replace("\ufeff", "").replace("\x1a", "")
+                _check_text(path, block, number)
+                lines = block.split("\n")
+                unfinished = lines.pop() if more else ""
+                for line in lines:
+                    number += 1
+                    if text := line.strip():
+                        yield number, text
+                if not more:
+                    return
+                if len(unfinished) > MAX_LINE:
+                    raise InputError(
+                        f"{path}:{number + 1}: the line has more than {MAX_LINE:,} characters. "
+                        "Give a table with one entry a line."
+                    )
+    except UnicodeError:
+        raise InputError(f"{path}: the UTF-16 or UTF-32 text is damaged. Save the file as UTF-8.") from None
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}. Check the path.") from None
+
+
+def lone_field(text: str) -> str:
+    """The cause and the fix for a line that has only one field."""
+    if any(separator in text for separator in ",;|"):
+        return f"{shorten(text)} is one field. Separate the fields with spaces or tabs."
+    return f"nothing follows the id {shorten(text)}. Complete the line or remove it."
+
+
+def repeated(key: str, first_line: int) -> str:
+    """The cause and the fix for an id that comes twice."""
+    return f"{shorten(key)} is already on line {first_line}. Remove one, or give them different ids."
+
+
+def read_entries(path: StrPath) -> Iterator[tuple[int, str, str]]:
+    """The line number, first field and rest of each line. A repeated or lone id is an error."""
+    seen: dict[str, int] = {}
+    for number, text in read_lines(path):
+        fields = text.split(None, 1)
+        if len(fields) == 1:
+            raise InputError(f"{path}:{number}: {lone_field(text)}")
+        key, rest = fields
+        if (first := seen.setdefault(key, number)) != number:
+            raise InputError(f"{path}:{number}: {repeated(key, first)}")
+        yield number, key, rest
+
+
+def read_table(path: StrPath) -> dict[str, str]:
+    """First field → the rest of the line, in the file's order."""
+    return {key: rest for _, key, rest in read_entries(path)}
+
+
+def write_table(path: Path, rows: Iterable[tuple[str, object]]) -> None:
+    """Write `id value` lines, in the byte order that Kaldi's tools need."""
+    write_atomically(path, "".join(sorted(f"{key} {value}\n" for key, value in rows)))
+
+
+def write_speakers(folder: Path, ids: Iterable[str], speakers: Iterable[str]) -> None:
+    """Write utt2spk and its inverse, spk2utt."""
+    rows = sorted(zip(ids, speakers, strict=True))
+    utterances: dict[str, list[str]] = {}
+    for utterance, speaker in rows:
+        utterances.setdefault(speaker, []).append(utterance)
+    write_table(folder / "utt2spk", rows)
+    write_table(folder / "spk2utt", ((speaker, " ".join(own)) for speaker, own in utterances.items()))

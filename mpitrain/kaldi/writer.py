@@ -1,0 +1,72 @@
+"""Writing binary archives, through kaldi-io."""
+
+import functools
+import io
+import os
+import warnings
+from contextlib import ExitStack, redirect_stderr
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from mpitrain.errors import InputError
+from mpitrain.files import replacing
+from mpitrain.kaldi.locations import Location
+from mpitrain.kaldi.tables import StrPath, shorten
+
+
+@functools.cache
+def _kaldi_io() -> ModuleType:
+    """Importing kaldi-io prints a banner, sets KALDI_ROOT and puts its author's folders on PATH."""
+    before = {name: os.environ.get(name) for name in ("KALDI_ROOT", "PATH")}
+    try:
+        with redirect_stderr(io.StringIO()), warnings.catch_warnings(action="ignore"):
+            import kaldi_io
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+    return kaldi_io
+
+
+class ArchiveWriter:
+    """Writes float32 matrices and vectors. The files appear, whole, when the `with` block ends well.
+
+    The scp file calls the archive `name`, by default its absolute path.
+    """
+
+    def __init__(self, ark: StrPath, scp: StrPath | None = None, name: str | None = None) -> None:
+        self._ark_path = Path(ark)
+        self._scp_path = None if scp is None else Path(scp)
+        self._name = name or str(self._ark_path.parent.resolve() / self._ark_path.name)
+
+    def __enter__(self) -> "ArchiveWriter":
+        with ExitStack() as files:
+            # The archive closes first, so that the scp file never points at one that is not there yet.
+            self._scp = files.enter_context(replacing(self._scp_path)) if self._scp_path else None
+            self._ark = files.enter_context(replacing(self._ark_path))
+            self._files = files.pop_all()
+        return self
+
+    def write(self, key: str, array: np.ndarray) -> Location:
+        if key.split() != [key]:
+            raise InputError(f"{self._ark_path}: the id {shorten(key)} is empty or has a space. Rename it.")
+        # kaldi-io would encode the key as Latin-1.
+        self._ark.write(f"{key} ".encode())
+        location = Location(self._name, self._ark.tell())
+        array = np.asarray(array, np.float32)
+        if array.ndim == 1:
+            _kaldi_io().write_vec_flt(self._ark, array)
+        else:
+            # Kaldi cannot read a matrix that is empty in only one direction.
+            _kaldi_io().write_mat(self._ark, array if array.size else array.reshape(0, 0))
+        if self._scp:
+            self._scp.write(f"{key} {location}\n".encode())
+        return location
+
+    def __exit__(self, *error: Any) -> None:
+        self._files.__exit__(*error)
