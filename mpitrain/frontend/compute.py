@@ -1,0 +1,175 @@
+"""Kaldi's filterbanks and MFCCs in batched TensorFlow ops, for training, extraction and export."""
+
+import functools
+import math
+from collections.abc import Callable
+
+import numpy as np
+import tensorflow as tf
+from tensorflow import Tensor
+
+from mpitrain.frontend import filters, frames
+from mpitrain.frontend.record import FrontEnd
+from mpitrain.pulse import pulse
+
+INT16_SCALE = 32768.0
+FLOOR = float(np.finfo(np.float32).eps)
+CHUNK_FRAMES = 1000
+
+
+def _constant(values: object) -> Tensor:
+    return tf.constant(np.asarray(values, np.float32))
+
+
+def _framed(frontend: FrontEnd, samples: Tensor) -> Tensor:
+    """[B, n] → [B, T, frame], where the frames cover the samples exactly."""
+    # Gathering blocks of samples is many times faster than gathering single ones.
+    block = math.gcd(frontend.frame_samples, frontend.shift_samples)
+    length, shift = frontend.frame_samples // block, frontend.shift_samples // block
+    rows, blocks = tf.shape(samples)[0], tf.shape(samples)[1] // block
+    count = (blocks - length) // shift + 1
+    places = tf.range(count)[:, None] * shift + tf.range(length)
+    gathered = tf.gather(tf.reshape(samples, [rows, blocks, block]), places, axis=1)
+    return tf.reshape(gathered, [rows, count, frontend.frame_samples])
+
+
+def _power(frontend: FrontEnd, windowed: Tensor, portable: bool) -> Tensor:
+    """[B, T, frame] → [B, T, fft size / 2]. The FFT is faster, but only the product converts to ONNX."""
+    size = filters.fft_size(frontend)
+    if portable:
+        squares = tf.square(tf.matmul(windowed, _constant(filters.fourier_matrix(frontend))))
+        return squares[:, :, : size // 2] + squares[:, :, size // 2 :]
+    spectrum = tf.signal.rfft(windowed, [size])[:, :, :-1]
+    return tf.square(tf.math.real(spectrum)) + tf.square(tf.math.imag(spectrum))
+
+
+def _analyse(frontend: FrontEnd, samples: Tensor, portable: bool) -> tuple[Tensor, Tensor]:
+    """Features [B, T, dim] and the energies [B, T] that the VAD decides on."""
+    settings = frontend.settings
+    x = _framed(frontend, samples * INT16_SCALE)
+    if settings.remove_dc:
+        x -= tf.reduce_mean(x, axis=2, keepdims=True)
+    energy = tf.math.log(tf.maximum(tf.reduce_sum(tf.square(x), axis=2, keepdims=True), FLOOR))
+    x -= settings.preemphasis * tf.concat([x[:, :, :1], x[:, :, :-1]], axis=2)
+    power = _power(frontend, x * _constant(filters.window(frontend)), portable)
+    features = tf.math.log(tf.maximum(tf.matmul(power, _constant(filters.mel_matrix(frontend))), FLOOR))
+    if settings.kind == "mfcc":
+        features = tf.matmul(features, _constant(filters.cepstral_matrix(frontend)))
+    if settings.use_energy:
+        features = tf.concat([energy, features[:, :, 1:] if settings.kind == "mfcc" else features], axis=2)
+    return features, (features if frontend.stores_energy else energy)[:, :, 0]
+
+
+def _covered(frontend: FrontEnd, waveform: Tensor) -> Tensor:
+    """The samples under the frames. Audio shorter than a frame is mirrored to give one."""
+    total, shift = tf.shape(waveform)[1], frontend.shift_samples
+    spare = total - frontend.frame_samples + shift if frontend.settings.snip_edges else total + shift // 2
+    size = (tf.maximum(spare // shift, 1) - 1) * shift + frontend.frame_samples
+    places = tf.range(size) - frontend.lead_samples
+    places = tf.maximum(places, -1 - places)
+    places -= places // (2 * total) * (2 * total)
+    return tf.gather(waveform, tf.minimum(places, 2 * total - 1 - places), axis=1)
+
+
+def _window_sums(values: Tensor, first: Tensor, stop: Tensor) -> Tensor:
+    sums = tf.cumsum(tf.concat([tf.zeros_like(values[:, :1]), values], axis=1), axis=1)
+    return tf.gather(sums, stop, axis=1) - tf.gather(sums, first, axis=1)
+
+
+def _voiced(frontend: FrontEnd, energy: Tensor) -> Tensor:
+    """1 for the frames to keep, [B, T]. A graph cannot refuse silence, so there it keeps them all."""
+    vad, count = frontend.settings.vad, tf.shape(energy)[1]
+    loud = energy > vad.threshold + vad.mean_scale * tf.reduce_mean(energy, axis=1, keepdims=True)
+    times = tf.range(count)
+    first, stop = tf.maximum(times - vad.context, 0), tf.minimum(times + vad.context + 1, count)
+    votes = _window_sums(tf.cast(loud, tf.float32), first, stop)
+    voiced = tf.cast(votes >= tf.cast(stop - first, tf.float32) * vad.proportion, tf.float32)
+    return voiced + 1 - tf.reduce_max(voiced, axis=1, keepdims=True)
+
+
+def _sliding_mean(frontend: FrontEnd, features: Tensor) -> Tensor:
+    count, window = tf.shape(features)[1], frontend.settings.sliding_frames
+    size = tf.minimum(window, count)
+    first = tf.minimum(tf.maximum(tf.range(count) - window // 2, 0), count - size)
+    sums = _window_sums(tf.cast(features, tf.float64), first, first + size)
+    return tf.cast(sums, tf.float32) / tf.cast(size, tf.float32)
+
+
+def waveform_to_features(frontend: FrontEnd, waveform: Tensor) -> tuple[Tensor, Tensor]:
+    """The whole front end, in ops that convert to ONNX.  [B, samples] in -1..1 → [B, T, dim], int32 [B]
+
+    The VAD moves each row's voiced frames to its start; the frames past its length are zero.
+    """
+    frontend.require_audio("waveform")
+    settings = frontend.settings
+    features, energy = _analyse(frontend, _covered(frontend, waveform), portable=True)
+    if settings.normalise == "sliding":
+        features -= _sliding_mean(frontend, features)
+    elif settings.normalise == "global":
+        features = (features - _constant(frontend.mean)) / _constant(frontend.deviation)
+    kept = tf.ones_like(energy)
+    if settings.vad.enabled:
+        voiced, count = _voiced(frontend, energy), tf.shape(energy)[1]
+        priority = voiced * tf.cast(count, tf.float32) - tf.cast(tf.range(count), tf.float32)
+        priority, order = tf.math.top_k(priority, count)
+        order += tf.range(tf.shape(energy)[0])[:, None] * count
+        features = tf.gather(tf.reshape(features, [-1, frontend.dim]), order)
+        kept = tf.cast(priority > 0, tf.float32)
+    lengths = tf.reduce_sum(kept, axis=1)
+    if settings.normalise == "crop":
+        features -= tf.reduce_sum(features * kept[:, :, None], axis=1, keepdims=True) / lengths[:, None, None]
+    return tf.ensure_shape(features * kept[:, :, None], [None, None, frontend.dim]), tf.cast(
+        lengths, tf.int32
+    )
+
+
+@functools.lru_cache(maxsize=16)
+def analyser(frontend: FrontEnd) -> Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]:
+    """A function from the samples that `frames.samples_needed` names to raw features and energies."""
+    frontend.require_audio("waveform")
+    filters.mel_matrix(frontend)  # Its error reads better from outside a trace.
+
+    @tf.function(autograph=False)
+    def graph(samples: Tensor) -> tuple[Tensor, Tensor]:
+        # Always the CPU, so that cached features do not depend on which rank had a GPU.
+        with tf.device("/CPU:0"):
+            features, energy = _analyse(frontend, samples[None], portable=False)
+            return features[0], energy[0]
+
+    traced = graph.get_concrete_function(tf.TensorSpec([None], tf.float32))
+
+    def analyse(samples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        with tf.device("/CPU:0"):
+            features, energy = traced(tf.constant(samples, tf.float32))
+        return features.numpy(), energy.numpy()
+
+    return analyse
+
+
+def raw_features(frontend: FrontEnd, samples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Features as Kaldi stores them, before VAD and normalisation, and the energies for the VAD."""
+    analyse, count = analyser(frontend), frontend.count_frames(len(samples))
+    features, energy = np.empty((count, frontend.dim), np.float32), np.empty(count, np.float32)
+    for first in range(0, count, CHUNK_FRAMES):
+        stop = min(first + CHUNK_FRAMES, count)
+        chunk = frames.mirrored(samples, *frames.samples_needed(frontend, first, stop))
+        features[first:stop], energy[first:stop] = analyse(chunk)
+        pulse.beat()
+    return features, energy
+
+
+def utterance_features(frontend: FrontEnd, samples: np.ndarray, centred: bool = True) -> np.ndarray:
+    """One recording as the network takes it, [T, dim]. Too short or silent, it has no frames.
+
+    A caller that cuts the result into chunks passes `centred=False` and applies `frames.centre` to each.
+    """
+    features, energy = raw_features(frontend, samples)
+    vad = frontend.settings.vad
+    times = np.flatnonzero(frames.energy_vad(energy, vad)) if vad.enabled else np.arange(len(energy))
+    result = np.empty((len(times), frontend.dim), np.float32)
+    for start in range(0, len(times), CHUNK_FRAMES):
+        chunk = times[start : start + CHUNK_FRAMES]
+        first, stop = frames.span_needed(frontend, chunk, len(features))
+        chosen = frames.select_frames(frontend, features[first:stop], chunk, len(features))
+        result[start : start + CHUNK_FRAMES] = chosen
+    return frames.centre(frontend, result) if centred else result
