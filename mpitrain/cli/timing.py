@@ -1,0 +1,27 @@
+import argparse
+import json
+import logging
+from pathlib import Path
+
+log = logging.getLogger(__name__)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run_dir", metavar="RUN", type=Path, help="a run directory, finished or not")
+    parser.add_argument(
+        "--trace", metavar="FILE", type=Path, help="also write the last steps as a Chrome trace"
+    )
+    parser.add_argument("--json", action="store_true", help="print one JSON object, in seconds a step")
+
+
+def run(args: argparse.Namespace) -> None:
+    from mpitrain.report.output import write_output
+    from mpitrain.report.tables import as_json, as_text
+    from mpitrain.report.timing import load_timing
+    from mpitrain.report.trace import chrome_trace
+
+    timing = load_timing(args.run_dir)
+    if args.trace:
+        write_output(args.trace, json.dumps(chrome_trace(timing)) + "\n", signature='{"traceEvents"')
+        log.info("Wrote %s. Open it in Perfetto or chrome://tracing.", args.trace)
+    print(json.dumps(as_json(timing)) if args.json else as_text(timing))

@@ -1,0 +1,72 @@
+"""A run's `timing.json`: written during training, read by `mpitrain timing` and the report."""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from mpitrain.errors import Failure, InputError
+from mpitrain.files import write_atomically
+from mpitrain.report.measured import Record, Timing
+from mpitrain.report.tables import as_text
+
+FORMAT = 1
+
+
+class _Stored(Record):
+    format: int = FORMAT
+    latest: Timing
+    earlier: Timing | None
+    """What the file reported when the latest job began."""
+
+
+def _read(path: Path) -> _Stored:
+    try:
+        content = json.loads(path.read_bytes())
+        if content["format"] != FORMAT:
+            raise InputError(
+                f"{path}: format {content['format']}, but this version reads {FORMAT}. Upgrade mpitrain."
+            )
+        return _Stored.model_validate(content)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}.") from None
+    except (ValueError, TypeError, KeyError, RecursionError):
+        raise InputError(f"{path}: the file is damaged. More training steps write a new one.") from None
+
+
+def load_timing(run_dir: Path) -> Timing:
+    path = run_dir / "timing.json"
+    if not run_dir.is_dir():
+        raise InputError(f"{run_dir}: not a directory. Give the run_dir of a training run.")
+    if not path.exists():
+        raise InputError(
+            f"{run_dir}: no timing.json here. Give the run_dir of a training run; "
+            "one that has just begun writes the file with its first timing report."
+        )
+    stored = _read(path)
+    return stored.latest.after(stored.earlier)
+
+
+def save_timing(
+    run_dir: Path, snapshots: list[dict[str, Any]], hosts: list[str], facts: dict[str, Any]
+) -> None:
+    """Store every rank's `Timers.snapshot()`. Call it on rank 0, as often as you like."""
+    latest = Timing.of(snapshots, hosts, facts)
+    if not latest.ranks[0].means:
+        return
+    path = Path(run_dir) / "timing.json"
+    earlier = None
+    # Timings that cannot be read are no reason to stop a run.
+    with suppress(InputError):
+        stored = _read(path)
+        same_job = stored.latest.ranks[0].started == latest.ranks[0].started
+        earlier = stored.earlier if same_job else stored.latest.after(stored.earlier)
+    try:
+        write_atomically(path, _Stored(latest=latest, earlier=earlier).model_dump_json() + "\n")
+    except OSError as error:
+        raise Failure(f"{path}: {error.strerror}. Check the disk, then run the command again.") from None
+
+
+def format_timing(snapshots: list[dict[str, Any]], hosts: list[str], facts: dict[str, Any]) -> str:
+    """This job's timing report, for the log."""
+    return as_text(Timing.of(snapshots, hosts, facts))
