@@ -1,0 +1,1 @@
+"""The networks, written once against `Layers`, and the tuned layers that train them."""

@@ -1,0 +1,169 @@
+"""Batch norm with the statistics of all ranks' rows.
+
+Forward, the ranks add up (Σx, Σx², N) in float64. Backward, they add up S₁ = Σdy and S₂ = Σdy·x̂:
+
+    dx = (γ/σ) (dy − w·(S₁ + x̂·S₂)/N)      dγ = Σdy·x̂      dβ = Σdy
+
+w is the row's weight in the statistics, normally 1. dγ and dβ stay local sums, like every other gradient.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from tensorflow import Tensor
+
+from mpitrain.models.kernels import kernel
+from mpitrain.models.layers import NORM_EPSILON, as_float
+
+SumOverRanks = Callable[[np.ndarray], np.ndarray]
+
+
+class Exchange:
+    """The sums over ranks of one pass.
+
+    Every rank must issue them in one order, which the branches of a graph do not have. So each sum takes
+    a token from the one before, and the token's gradient chains the backward sums in reverse.
+    """
+
+    def __init__(self, sum_over_ranks: SumOverRanks | None) -> None:
+        self._sum = sum_over_ranks
+        self.token = tf.zeros([])
+
+    def add_up(self, values: Tensor, token: Tensor) -> tuple[Tensor, Tensor]:
+        add = self._sum
+        if add is None:
+            return values, token
+        total, token = tf.numpy_function(lambda v, t: (add(v), t), [values, token], [tf.float64, tf.float32])
+        return tf.ensure_shape(total, values.shape), tf.ensure_shape(token, [])
+
+    def total(self, values: Tensor) -> Tensor:
+        """A sum over ranks that can be differentiated."""
+        if self._sum is None:
+            return values
+
+        @tf.custom_gradient
+        def summed(values: Tensor, token: Tensor) -> Any:
+            return self.add_up(values, token), self.add_up
+
+        total, self.token = summed(values, self.token)
+        return total
+
+
+def _double(x: Any) -> Tensor:
+    return tf.cast(x, tf.float64)
+
+
+def _packed(first: Tensor, second: Tensor, count: Any) -> Tensor:
+    return tf.concat([_double(first), _double(second), _double([count])], 0)
+
+
+def _moments(totals: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    first, second = tf.split(totals[:-1] / totals[-1], 2)
+    return as_float(first), as_float(tf.nn.relu(second - first * first)), as_float(totals[-1])
+
+
+def row_moments(
+    exchange: Exchange, means: Tensor, variances: Tensor | None, weights: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """The batch's mean and variance, from each row's own (None: the row is one value).  [B, C] → [C]"""
+    means = _double(means)
+    squares = means * means if variances is None else means * means + _double(variances)
+    w = _double(tf.ones_like(means[:, :1]) if weights is None else weights[:, None])
+    sums = _packed(tf.reduce_sum(w * means, 0), tf.reduce_sum(w * squares, 0), tf.reduce_sum(w))
+    return _moments(exchange.total(sums))[:2]
+
+
+def _total(x: Tensor) -> Tensor:
+    return tf.reduce_sum(tf.reshape(x, [-1, x.shape[-1]]), 0)
+
+
+def _input(z: Tensor, bias: Tensor | None) -> Tensor:
+    return as_float(z) if bias is None else tf.nn.relu(as_float(z) + bias)
+
+
+def _weighted(x: Tensor, weights: Tensor | None) -> Tensor:
+    return x if weights is None else x * weights
+
+
+@kernel
+def _sums(z: Tensor, bias: Tensor | None, weights: Tensor | None) -> tuple[Tensor, Tensor]:
+    x = _input(z, bias)
+    return _total(_weighted(x, weights)), _total(_weighted(x * x, weights))
+
+
+@kernel
+def _output(
+    z: Tensor, bias: Tensor | None, factor: Tensor, offset: Tensor, residual: Tensor | None, relu: bool
+) -> Tensor:
+    y = _input(z, bias) * factor + offset
+    if residual is not None:
+        y += as_float(residual)
+    return tf.cast(tf.nn.relu(y) if relu else y, z.dtype)
+
+
+@kernel
+def _through_relu(dy: Tensor, y: Tensor) -> Tensor:
+    return tf.where(y > 0, dy, tf.zeros_like(dy))
+
+
+@kernel
+def _slope_sums(dy: Tensor, z: Tensor, bias: Tensor | None, mean: Tensor) -> tuple[Tensor, Tensor]:
+    return _total(as_float(dy)), _total(as_float(dy) * (_input(z, bias) - mean))
+
+
+@kernel
+def _input_slopes(
+    dy: Tensor, z: Tensor, bias: Tensor | None, weights: Tensor | None, a: Tensor, b: Tensor, c: Tensor
+) -> Tensor:
+    x = _input(z, bias)
+    dx = a * as_float(dy) - _weighted(b * x + c, weights)
+    return tf.cast(dx if bias is None else tf.where(x > 0, dx, 0.0), z.dtype)
+
+
+@kernel
+def _bias_slopes(dz: Tensor) -> Tensor:
+    return _total(as_float(dz))
+
+
+def normalise_frames(
+    exchange: Exchange,
+    z: Tensor,
+    scale: Tensor,
+    shift: Tensor,
+    *,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    relu: bool,
+    weights: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`Layers.norm` with the batch's statistics, for [T, B, C] or [B, T, F, C]. Returns y, mean, variance."""
+    count = float(z.shape[:-1].num_elements())
+    if weights is not None:
+        count = count * tf.reduce_mean(weights)
+        weights = weights[:, None] if z.shape.rank == 3 else weights[:, None, None, None]
+    optional = {name: x for name, x in {"bias": bias, "residual": residual}.items() if x is not None}
+
+    @tf.custom_gradient
+    def normalised(z: Tensor, scale: Tensor, shift: Tensor, token: Tensor, *_: Tensor) -> Any:
+        totals, token = exchange.add_up(_packed(*_sums(z, bias, weights), count), token)
+        mean, variance, n = _moments(totals)
+        inverse = tf.math.rsqrt(variance + NORM_EPSILON)
+        factor = scale * inverse
+        y = _output(z, bias, factor, shift - mean * factor, residual, relu)
+
+        def gradients(dy: Tensor, token: Tensor, *_: Tensor) -> list[Tensor]:
+            if relu:
+                dy = _through_relu(dy, y)
+            dshift, centred = _slope_sums(dy, z, bias, mean)
+            dscale = centred * inverse
+            totals, token = exchange.add_up(_double(tf.stack([dshift, dscale])), token)
+            s1, s2 = tf.unstack(as_float(totals) * (factor / n))
+            dz = _input_slopes(dy, z, bias, weights, factor, s2 * inverse, s1 - s2 * inverse * mean)
+            return [dz, dscale, dshift, token, *(_bias_slopes(dz) if x == "bias" else dy for x in optional)]
+
+        return (y, token, mean, variance), gradients
+
+    y, exchange.token, mean, variance = normalised(z, scale, shift, exchange.token, *optional.values())
+    return y, mean, variance

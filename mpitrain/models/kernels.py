@@ -1,0 +1,50 @@
+"""Elementwise work as single XLA kernels. Products stay outside them: oneDNN's are much faster."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+from tensorflow import Tensor
+
+WORTH_COMPILING = 2**17
+"""Below this many elements, a kernel would not earn back the time that compiling it takes."""
+
+
+def _is_large(args: Any) -> bool:
+    sizes = [arg.shape.num_elements() for arg in tf.nest.flatten(args) if tf.is_tensor(arg)]
+    return bool(max(sizes) >= WORTH_COMPILING)
+
+
+def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compile a function, once for each shape, when it is given large tensors."""
+    compiled = tf.function(function, jit_compile=True, autograph=False)
+
+    @functools.wraps(function)
+    def call(*args: Any) -> Any:
+        return (compiled if _is_large(args) else function)(*args)
+
+    return call
+
+
+@functools.cache
+def _with_gradient(function: Callable[..., Any]) -> Callable[..., Any]:
+    forward = kernel(function)
+
+    @kernel
+    def backward(args: tuple[Tensor, ...], slopes: tuple[Tensor, ...]) -> list[Tensor]:
+        with tf.GradientTape() as tape:
+            tape.watch(args)
+            outputs = tf.nest.flatten(function(*args))
+        return list(tape.gradient(outputs, args, list(slopes)))
+
+    @tf.custom_gradient
+    def call(*args: Tensor) -> Any:
+        return forward(*args), lambda *slopes: backward(args, slopes)
+
+    return call
+
+
+def fused(function: Callable[..., Any], *args: Tensor) -> Any:
+    """One kernel forward and one backward, which recomputes what it needs instead of storing it."""
+    return (_with_gradient(function) if _is_large(args) else function)(*args)

@@ -1,0 +1,64 @@
+"""A network from features to embeddings, chosen by its config. It holds no weights."""
+
+from collections.abc import Callable, Mapping
+
+import tensorflow as tf
+from tensorflow import Tensor
+
+from mpitrain.config.schema import ModelConfig
+from mpitrain.models import xvector
+from mpitrain.models.ecapa import ecapa
+from mpitrain.models.layers import Layers
+from mpitrain.models.resnet import resnet34
+from mpitrain.parameters import Layout, Slot, Weights
+
+Definition = Callable[[Layers, Tensor, ModelConfig], Tensor]
+
+NETWORKS: dict[str, tuple[Definition, int]] = {
+    "xvector": (xvector.xvector, xvector.CONTEXT),
+    "ecapa": (ecapa, 1),
+    "resnet34": (resnet34, 1),
+}
+"""Each network's definition, and the fewest frames that it takes."""
+
+
+class _Survey(Layers):
+    """Runs a definition on zeros, to learn which weights it asks for."""
+
+    def __init__(self) -> None:
+        super().__init__({})
+        self.slots: dict[str, Slot] = {}
+
+    def weight(self, slot: Slot) -> Tensor:
+        self.slots[slot.name] = slot
+        return tf.zeros(slot.shape)
+
+
+class Network:
+    def __init__(self, config: ModelConfig, bins: int) -> None:
+        self.config, self.bins = config, bins
+        self.masks = not config.is_custom
+        """Whether rows of different lengths may share a batch."""
+        self._custom = None
+        if config.is_custom:
+            from mpitrain.models.custom import KerasDefinition
+
+            self._custom = KerasDefinition(config.name, bins)
+            self._definition: Definition = self._custom
+            self.context = self._custom.context
+        else:
+            self._definition, self.context = NETWORKS[config.name]
+        survey = _Survey()
+        self.dim = int(self.apply(survey, tf.zeros([2, self.context, bins])).shape[1])
+        self.layout = Layout(survey.slots.values())
+
+    def initial_weights(self, seed: int) -> Weights:
+        weights = {slot.name: slot.initial(seed) for slot in self.layout.slots}
+        return weights | (self._custom.initial_weights(seed) if self._custom else {})
+
+    def apply(self, layers: Layers, features: Tensor) -> Tensor:
+        return self._definition(layers, features, self.config)
+
+    def embed(self, weights: Mapping[str, Tensor], features: Tensor, lengths: Tensor | None = None) -> Tensor:
+        """With running statistics, in float32.  [B, T, bins] → [B, dim]"""
+        return self.apply(Layers(weights, lengths), features)

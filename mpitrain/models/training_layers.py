@@ -1,0 +1,88 @@
+"""The layers as training runs them: tuned, on equal lengths, with the batch's statistics."""
+
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import tensorflow as tf
+from tensorflow import Tensor
+
+from mpitrain.models import convolution, kernels
+from mpitrain.models.batch_norm import Exchange, normalise_frames, row_moments
+from mpitrain.models.layers import NORM_EPSILON, Layers, as_float, deviation
+
+
+def _rectified_moments(x: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+    x = tf.nn.relu(as_float(x) + bias)
+    return tf.reduce_mean(x, 0), tf.reduce_mean(x * x, 0)
+
+
+class TrainingLayers(Layers):
+    """Changes nothing: the statistics that it saw are left in `observed`, for the update to commit."""
+
+    training = True
+
+    def __init__(
+        self,
+        weights: Mapping[str, Tensor],
+        dtype: tf.DType,
+        exchange: Exchange,
+        frozen: Collection[str],
+        row_weights: Tensor | None,
+        key: Tensor,
+    ) -> None:
+        super().__init__(weights)
+        self.dtype, self.exchange, self.frozen, self.row_weights = dtype, exchange, frozen, row_weights
+        self.key = key
+        """An integer that differs for each step and block of rows: the seed of a user's random layers."""
+        self.observed: dict[str, Tensor] = {}
+
+    def _is_frozen(self, name: str) -> bool:
+        return name.partition(".")[0] in self.frozen
+
+    def _observe(self, name: str, mean: Tensor, variance: Tensor) -> None:
+        self.observed |= {f"{name}.mean": mean, f"{name}.variance": variance}
+
+    def enter(self, features: Tensor) -> Tensor:
+        return tf.cast(features, self.dtype)
+
+    def product(self, name: str, x: Tensor, kernel: Tensor, dilation: int = 1, padding: int = 0) -> Tensor:
+        return convolution.over_time(x, kernel, dilation, padding)
+
+    def image_product(self, name: str, x: Tensor, kernel: Tensor, stride: int) -> Tensor:
+        return convolution.over_image(x, kernel, stride)
+
+    def fused(self, function: Callable[..., Any], *args: Tensor) -> Any:
+        return kernels.fused(function, *args)
+
+    def norm(self, name: str, x: Tensor, *, affine: bool, **steps: Any) -> Tensor:  # type: ignore[override]
+        if self._is_frozen(name):
+            return super().norm(name, x, affine=affine, **steps)
+        channels = x.shape[-1]
+        scale, shift = self.affine(name, channels) if affine else (tf.ones(channels), tf.zeros(channels))
+        if x.shape.rank == 2:
+            mean, variance = row_moments(self.exchange, x, None, self.row_weights)
+            y = (x - mean) * (scale * tf.math.rsqrt(variance + NORM_EPSILON)) + shift
+        else:
+            y, mean, variance = normalise_frames(
+                self.exchange,
+                x,
+                scale,
+                shift,
+                bias=steps.get("rectified_with"),
+                residual=steps.get("residual"),
+                relu=steps.get("relu", False),
+                weights=self.row_weights,
+            )
+        self._observe(name, mean, variance)
+        return y
+
+    def pooled_norm(self, name: str, x: Tensor, rectified_with: Tensor) -> Tensor:
+        """The batch's statistics follow from the rows' own, so the normalised frames are never written."""
+        if self._is_frozen(name):
+            return super().pooled_norm(name, x, rectified_with)
+        means, squares = self.fused(_rectified_moments, x, rectified_with)
+        variances = squares - means * means
+        mean, variance = row_moments(self.exchange, means, variances, self.row_weights)
+        self._observe(name, mean, variance)
+        inverse = tf.math.rsqrt(variance + NORM_EPSILON)
+        return tf.concat([(means - mean) * inverse, deviation(variances * inverse * inverse)], 1)
