@@ -57,6 +57,12 @@ def launched_size() -> int | None:
     return found.size if found else None
 
 
+def forget_launch() -> None:
+    """Go on as a process without a launcher: MPI_Init would wait for ranks that have left."""
+    for _, size_variable, _, _ in _VARIABLES:
+        os.environ.pop(size_variable, None)
+
+
 class LaunchFailure(Failure):
     """The ranks cannot reach each other, so each must know by itself whether it is the one to say so."""
 
