@@ -1,0 +1,37 @@
+"""`mpitrain score`"""
+
+import argparse
+import logging
+from pathlib import Path
+
+from mpitrain.cli.scoring_options import add_system_options, prepare_output, system_from
+from mpitrain.scoring.embeddings import read_embeddings
+from mpitrain.scoring.trials import read_trials, write_scores
+
+log = logging.getLogger(__name__)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "embeddings", type=Path, metavar="EMBEDDINGS", help="an .ark, .scp or .npz of vectors"
+    )
+    parser.add_argument("trials", type=Path, metavar="TRIALS", help="a trial list, with or without labels")
+    parser.add_argument("scores", type=Path, metavar="SCORES", help="where `enrol test score` lines go")
+    parser.add_argument("--model", type=Path, help="gives the DPLDA head, and the mean that cosine subtracts")
+    add_system_options(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    if args.model:
+        from mpitrain.inference.folder import read_model
+
+        stored = read_model(args.model, allow_code=True)  # Scoring builds no network, so it runs no code.
+        system = system_from(args, stored.weights, stored.scoring_method)
+    else:
+        system = system_from(args, None, "cosine")
+    trials = read_trials(args.trials)
+    others = [args.backend, args.cohort, args.calibration, *args.enrol, *(args.base_vectors or [])]
+    prepare_output(args.scores, [args.embeddings, args.trials, *others])
+    embeddings = read_embeddings(args.embeddings, allow_commands=args.allow_commands)
+    write_scores(args.scores, trials, system.score(trials, embeddings))
+    log.info("Scored %s trials by %s: %s", f"{len(trials):,}", system.method.name, args.scores)

@@ -1,0 +1,1 @@
+"""Using a trained model: its folder, extraction, the Python API and export."""

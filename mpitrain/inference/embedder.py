@@ -1,0 +1,116 @@
+"""Embeddings of utterances of any length, in batches whose padding changes nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from mpitrain.errors import InputError
+from mpitrain.pulse import pulse
+
+if TYPE_CHECKING:
+    from mpitrain.data.corpus import Corpus
+    from mpitrain.models.network import Network
+
+CHUNK_FRAMES = 10_000
+"""A longer utterance is embedded in equal chunks of at most this length, and these are averaged."""
+CPU_BATCH_FRAMES, GPU_BATCH_FRAMES = 3_000, 30_000
+MOST_PADDING = 0.1
+HEADS = ("dplda.", "multiclass.", "base.")
+
+Read = Callable[[int, int, int], np.ndarray]
+"""(item, first frame, end frame) → features [end − first, bins]"""
+
+
+class Chunk(NamedTuple):
+    frames: int
+    item: int
+    start: int
+
+
+def _chunks(lengths: Sequence[int]) -> Iterator[Chunk]:
+    for item, length in enumerate(lengths):
+        parts = -(-length // CHUNK_FRAMES)
+        for part in range(parts):
+            start = length * part // parts
+            yield Chunk(length * (part + 1) // parts - start, item, start)
+
+
+class Embedder:
+    def __init__(self, network: Network, weights: Mapping[str, np.ndarray]) -> None:
+        self.network = network
+        names = [name for name in weights if not name.startswith(HEADS)]
+        self._weights = {name: tf.Variable(weights[name], trainable=False) for name in names}
+        self._batch_frames = GPU_BATCH_FRAMES if tf.config.get_visible_devices("GPU") else CPU_BATCH_FRAMES
+        self._graphs: dict[bool, Callable[..., tf.Tensor]] = {}
+
+    def set_weights(self, weights: Mapping[str, np.ndarray]) -> None:
+        for name, variable in self._weights.items():
+            variable.assign(weights[name])
+
+    def embed_corpus(
+        self, corpus: Corpus, indices: Sequence[int] | np.ndarray, max_frames: int | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The embeddings [k, dim] of the utterances that can be read, and their k indices, in order."""
+        chosen = np.asarray(indices, np.int64)
+        lengths = corpus.frames[chosen].clip(max=max_frames).tolist()
+        embeddings, failed = self.embed(
+            lengths, lambda k, start, stop: corpus.features(chosen[k], start, stop)
+        )
+        worked = [k for k in range(len(chosen)) if k not in failed]
+        return embeddings[worked], chosen[worked]
+
+    def embed(self, lengths: Sequence[int], read: Read) -> tuple[np.ndarray, dict[int, str]]:
+        """One embedding for each length, and why some items have none. One batch is in memory at a time."""
+        sums = np.zeros((len(lengths), self.network.dim))
+        failed = {item: "it has no frames" for item, length in enumerate(lengths) if not length}
+        for batch in self._batches(sorted(_chunks(lengths), reverse=True)):
+            loaded = {}
+            for chunk in batch:
+                try:
+                    if chunk.item not in failed:
+                        loaded[chunk] = read(chunk.item, chunk.start, chunk.start + chunk.frames)
+                except InputError as error:
+                    failed[chunk.item] = str(error)
+                pulse.beat()
+            if loaded:
+                for chunk, embedding in zip(loaded, self._run(list(loaded.values())), strict=True):
+                    sums[chunk.item] += embedding * (chunk.frames / lengths[chunk.item])
+        return sums.astype(np.float32), failed
+
+    def _batches(self, longest_first: list[Chunk]) -> Iterator[list[Chunk]]:
+        padding = MOST_PADDING if self.network.masks else 0
+        batch: list[Chunk] = []
+        for chunk in longest_first:
+            longest = (batch[0] if batch else chunk).frames
+            full = (len(batch) + 1) * max(longest, self.network.context) > self._batch_frames
+            if batch and (full or chunk.frames < (1 - padding) * longest):
+                yield batch
+                batch = []
+            batch.append(chunk)
+        if batch:
+            yield batch
+
+    def _run(self, matrices: list[np.ndarray]) -> np.ndarray:
+        """A matrix shorter than the network's context is repeated to that length."""
+        lengths = np.array([max(len(matrix), self.network.context) for matrix in matrices], np.int32)
+        bins = matrices[0].shape[1]
+        features = np.zeros((len(matrices), lengths.max(), bins), np.float32)
+        for row, matrix, length in zip(features, matrices, lengths, strict=True):
+            row[:length] = matrix if len(matrix) == length else np.resize(matrix, (length, bins))
+        padded = bool(lengths.min() < lengths.max())
+        with pulse.long_job():
+            if padded not in self._graphs:
+                self._graphs[padded] = self._trace(bins, padded)
+            return self._graphs[padded](tf.constant(features), tf.constant(lengths)).numpy()
+
+    def _trace(self, bins: int, padded: bool) -> Callable[..., tf.Tensor]:
+        def embed(features: tf.Tensor, lengths: tf.Tensor) -> tf.Tensor:
+            weights = {name: variable.value() for name, variable in self._weights.items()}
+            return self.network.embed(weights, features, lengths if padded else None)
+
+        signature = tf.TensorSpec([None, None, bins], tf.float32), tf.TensorSpec([None], tf.int32)
+        return tf.function(embed, autograph=False).get_concrete_function(*signature)

@@ -1,0 +1,158 @@
+"""Centring, LDA, length normalisation and PLDA, kept in the three files of Kaldi's recipes."""
+
+import json
+import logging
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from mpitrain.errors import InputError
+from mpitrain.files import write_atomically
+from mpitrain.kaldi.archive import Location, read_matrix, read_vector
+from mpitrain.kaldi.plda_file import read_plda, write_plda
+from mpitrain.scoring.pairs import BLOCK, Factors, unit
+from mpitrain.scoring.plda import Plda, Scatter, adapt_plda, diagonalise, train_plda
+from mpitrain.scoring.records import read_record
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+DEFAULT_LDA_DIM = 150
+
+
+@dataclass(frozen=True)
+class Reduction:
+    """x = (e − mean)ᵀ·lda + offset, then scaled to a length of √d."""
+
+    mean: np.ndarray
+    lda: np.ndarray
+    offset: np.ndarray
+    length_norm: bool
+
+    def __call__(self, embeddings: np.ndarray) -> np.ndarray:
+        reduced = np.empty((len(embeddings), self.lda.shape[1]))
+        for start in range(0, len(reduced), BLOCK):
+            x = (embeddings[start : start + BLOCK] - self.mean) @ self.lda + self.offset
+            reduced[start : start + BLOCK] = np.sqrt(x.shape[1]) * unit(x) if self.length_norm else x
+        return reduced
+
+
+@dataclass(frozen=True)
+class Backend:
+    reduce: Reduction
+    plda: Plda
+    normalise: bool
+    """Whether Kaldi's length normalisation is applied in the PLDA's own space."""
+    variance: np.ndarray | None = None
+    """Of each dimension of the training embeddings. Kaldi's files do not hold it."""
+
+    @property
+    def dim(self) -> int:
+        return len(self.reduce.mean)
+
+    def project(self, embeddings: np.ndarray) -> np.ndarray:
+        return (self.reduce(embeddings) - self.plda.mean) @ self.plda.transform.T
+
+    def factors(self, enrol: np.ndarray, test: np.ndarray, counts: np.ndarray) -> Factors:
+        return self.plda.factors(enrol, test, counts, self.normalise)
+
+
+def train_backend(
+    vectors: np.ndarray, labels: np.ndarray, place: str, lda_dim: int | None = None, length_norm: bool = True
+) -> Backend:
+    """Labels count from 0 without gaps. An `lda_dim` of 0 leaves LDA out; None is the default size."""
+    scatter = Scatter.of(vectors, labels)
+    speakers, dim = scatter.means.shape
+    if speakers < 2:
+        raise InputError(f"{place}: the embeddings have one speaker. A backend needs at least two.")
+    if not np.trace(scatter.within) > 0:
+        raise InputError(
+            f"{place}: no speaker has two different embeddings, so their variation is unknown. "
+            "Train on the embeddings of utterances, with several for each speaker."
+        )
+    if lda_dim is not None and lda_dim > dim:
+        raise InputError(f"--lda-dim: {lda_dim} is more than the embeddings' {dim} dimensions. Lower it.")
+    mean = scatter.counts @ scatter.means / len(vectors)
+    centred = scatter.means - mean
+    between = (centred.T * scatter.counts) @ centred / len(vectors)
+    lda = np.eye(dim)
+    if lda_dim != 0:
+        wanted = lda_dim or min(DEFAULT_LDA_DIM, dim)
+        if wanted >= speakers:
+            log.warning(
+                "LDA keeps %d dimensions, not %d: %d speakers span no more.", speakers - 1, wanted, speakers
+            )
+        # A prior worth one vector a dimension vanishes beside a large set, and keeps a small one invertible.
+        lda = diagonalise(between, scatter.shrunk_within(dim))[0][: min(wanted, speakers - 1)].T
+    if length_norm and lda.shape[1] == 1:
+        log.warning("Length normalisation is left out: in one dimension it would keep only the sign.")
+        length_norm = False
+    reduce = Reduction(_as_stored(mean), _as_stored(lda), np.zeros(lda.shape[1]), length_norm)
+    reduced = Scatter.of(reduce(vectors), labels)
+    if not np.trace(reduced.within) > 1e-12 * np.square(reduced.means).sum():
+        raise InputError(f"{place}: after LDA, no speaker's embeddings differ. Add data, or use --lda-dim 0.")
+    variance = np.diag(between + scatter.within / len(vectors))
+    return Backend(reduce, train_plda(reduced), length_norm, variance)
+
+
+def _as_stored(array: np.ndarray) -> np.ndarray:
+    """Kaldi keeps the mean and the transform in float32."""
+    return array.astype(np.float32).astype(np.float64)
+
+
+def adapt_backend(
+    backend: Backend, vectors: np.ndarray, within_share: float, between_share: float
+) -> Backend:
+    """Centre on unlabelled vectors of a new domain, and widen the PLDA to cover them."""
+    reduce = replace(backend.reduce, mean=_as_stored(vectors.mean(axis=0, dtype=np.float64)))
+    plda = adapt_plda(backend.plda, reduce(vectors), within_share, between_share)
+    return Backend(reduce, plda, backend.normalise, vectors.var(axis=0, dtype=np.float64))
+
+
+def write_backend(folder: Path, backend: Backend) -> None:
+    def text(rows: np.ndarray) -> str:
+        return " [ " + "\n  ".join(" ".join(f"{value:.9g}" for value in row) for row in rows) + " ]\n"
+
+    folder.mkdir(parents=True, exist_ok=True)
+    # `plda` goes first and comes back last, so that a crash cannot leave a mixture of two backends.
+    (folder / "plda").unlink(missing_ok=True)
+    reduce, plda = backend.reduce, backend.plda
+    write_atomically(folder / "mean.vec", text(reduce.mean[None]))
+    write_atomically(folder / "transform.mat", text(np.column_stack([reduce.lda.T, reduce.offset])))
+    variance = None if backend.variance is None else backend.variance.tolist()
+    record = {"format": FORMAT, "length_norm": reduce.length_norm, "variance": variance}
+    write_atomically(folder / "backend.json", json.dumps(record) + "\n")
+    write_plda(folder / "plda", plda.mean, plda.transform, plda.psi)
+
+
+def read_backend(path: str | Path) -> Backend:
+    """A folder from `mpitrain backend` or from a Kaldi recipe, or a `plda` file on its own."""
+    path = Path(path)
+    plda_file = path / "plda" if path.is_dir() else path
+    if not plda_file.is_file():
+        raise InputError(f"{plda_file}: no such file. Train a backend with `mpitrain backend`.")
+    plda = Plda(*read_plda(plda_file))
+    size = len(plda.mean)
+    mean_file, lda_file, record_file = (path / name for name in ("mean.vec", "transform.mat", "backend.json"))
+    mean = read_vector(Location(str(mean_file), 0)) if mean_file.exists() else None
+    matrix = read_matrix(Location(str(lda_file), 0)) if lda_file.exists() else np.eye(size)
+    if mean is None:
+        mean = np.zeros(matrix.shape[1])
+    dim = len(mean)
+    if matrix.shape not in ((size, dim), (size, dim + 1)):
+        raise InputError(
+            f"{path}: its files do not belong together: the mean has {dim} dimensions, the transform is "
+            f"{matrix.shape[0]} × {matrix.shape[1]} and the PLDA has {size}. Train the backend again."
+        )
+    if not all(np.isfinite(array).all() for array in (mean, matrix)):
+        raise InputError(f"{path}: the backend holds values that are not finite. Train it again.")
+    offset = matrix[:, dim] if matrix.shape[1] > dim else np.zeros(size)
+    length_norm, normalise, variance = mean_file.exists() or lda_file.exists(), True, None
+    if record_file.exists():
+        with read_record(record_file, FORMAT, "a backend") as record:
+            length_norm = normalise = bool(record["length_norm"])
+            if record["variance"] is not None:
+                variance = np.array(record["variance"], np.float64).reshape(dim)
+    mean, lda, offset = (array.astype(np.float64) for array in (mean, matrix[:, :dim].T, offset))
+    return Backend(Reduction(mean, lda, offset, length_norm), plda, normalise, variance)

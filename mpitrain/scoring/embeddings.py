@@ -1,0 +1,96 @@
+"""Embeddings by id, from a Kaldi archive or a NumPy file."""
+
+import logging
+import zipfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from mpitrain.errors import InputError
+from mpitrain.kaldi.archive import read_vectors
+from mpitrain.kaldi.tables import read_table
+from mpitrain.scoring.trials import numbered
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Embeddings:
+    place: str
+    ids: list[str]
+    vectors: np.ndarray
+
+    @cached_property
+    def index(self) -> dict[str, int]:
+        return numbered(self.ids)
+
+    @property
+    def dim(self) -> int:
+        return int(self.vectors.shape[1])
+
+    def require_dim(self, dim: int, owner: object) -> None:
+        if self.dim != dim:
+            raise InputError(
+                f"{self.place}: these vectors have {self.dim} dimensions, and {owner} has {dim}. "
+                "Use files that come from one model."
+            )
+
+    def rows(self, ids: Sequence[str], needed_by: object) -> np.ndarray:
+        if missing := [name for name in ids if name not in self.index]:
+            more = f" (and {len(missing) - 1} more)" if len(missing) > 1 else ""
+            raise InputError(f"{needed_by}: {missing[0]!r} is missing from {self.place}{more}. Add it there.")
+        return np.array([self.index[name] for name in ids], np.int64)
+
+    def labelled(self, utt2spk: Path) -> tuple[np.ndarray, np.ndarray]:
+        """The vectors that have a speaker, and those speakers, numbered from 0."""
+        speakers = read_table(utt2spk)
+        rows = [row for row, name in enumerate(self.ids) if name in speakers]
+        if not rows:
+            raise InputError(
+                f"{utt2spk}: it has none of the ids of {self.place}, such as {self.ids[0]!r}. "
+                "Give the utt2spk of the data that was extracted."
+            )
+        if len(rows) < len(self.ids):
+            log.warning(
+                "%d vectors have no speaker in %s, and are left out.", len(self.ids) - len(rows), utt2spk
+            )
+        if len(rows) < len(speakers):
+            log.warning(
+                "%d utterances of %s have no vector, and are left out.", len(speakers) - len(rows), utt2spk
+            )
+        labels = np.unique([speakers[self.ids[row]] for row in rows], return_inverse=True)[1]
+        return self.vectors if len(rows) == len(self.ids) else self.vectors[rows], labels
+
+
+def _read_npz(path: Path) -> tuple[list[str], np.ndarray]:
+    try:
+        with np.load(path) as file:
+            ids, vectors = file["ids"].astype(str), file["embeddings"].astype(np.float32, copy=False)
+        if ids.ndim != 1 or vectors.ndim != 2 or len(ids) != len(vectors) or not vectors.size:
+            raise ValueError(f"shapes {ids.shape} and {vectors.shape}")
+    except (OSError, EOFError, KeyError, TypeError, ValueError, zipfile.BadZipFile) as error:
+        raise InputError(f"{path}: {error}. It should hold `ids` [n] and `embeddings` [n, dim].") from None
+    finite = np.isfinite(vectors).all(axis=1)
+    if not finite.all():
+        raise InputError(f"{path}: the vector of '{ids[np.argmin(finite)]}' is not finite. Extract it again.")
+    return ids.tolist(), vectors
+
+
+def read_embeddings(*paths: str | Path, allow_commands: bool = False) -> Embeddings:
+    """The vectors of one or more .ark, .scp or .npz files."""
+    parts: list[Embeddings] = []
+    for path in map(Path, paths):
+        ids, vectors = _read_npz(path) if path.suffix == ".npz" else read_vectors(path, allow_commands)
+        parts.append(Embeddings(str(path), ids, vectors))
+        parts[-1].require_dim(parts[0].dim, parts[0].place)
+    whole = parts[0]
+    if len(parts) > 1:
+        ids = [name for part in parts for name in part.ids]
+        whole = Embeddings(" and ".join(map(str, paths)), ids, np.concatenate([p.vectors for p in parts]))
+    for row, name in enumerate(whole.ids if len(whole.index) < len(whole.ids) else []):
+        if not np.array_equal(whole.vectors[row], whole.vectors[whole.index[name]]):
+            raise InputError(f"{whole.place}: {name!r} has two different vectors. Remove one.")
+    return whole

@@ -1,0 +1,95 @@
+"""The equal error rate, detection costs and Cllr.
+
+The EER is that of the convex hull of the ROC. Equal scores cross a threshold together.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Cost:
+    """An operating point. Its DCF is divided by that of always giving the cheaper answer."""
+
+    p_target: float
+    c_miss: float = 1.0
+    c_fa: float = 1.0
+
+    @property
+    def threshold(self) -> float:
+        """The log-likelihood ratio from which accepting costs least."""
+        return math.log((1 - self.p_target) * self.c_fa / (self.p_target * self.c_miss))
+
+    def dcf(self, p_miss: np.ndarray, p_fa: np.ndarray) -> np.ndarray:
+        miss, fa = self.p_target * self.c_miss, (1 - self.p_target) * self.c_fa
+        return (miss * p_miss + fa * p_fa) / min(miss, fa)
+
+
+def _running_sum(values: np.ndarray) -> np.ndarray:
+    sums = np.zeros(len(values) + 1)
+    np.cumsum(values, out=sums[1:])
+    return sums
+
+
+def convex_hull(target_counts: np.ndarray, nontarget_counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """(P_miss, P_fa) at the corners of the ROC's hull, from the trials in bins of rising score."""
+    from scipy.optimize import isotonic_regression  # A third of a second that `score` need not pay.
+
+    totals = np.asarray(target_counts + nontarget_counts, np.float64)
+    used = totals > 0
+    targets, nontargets = target_counts[used], nontarget_counts[used]
+    corners = isotonic_regression(targets / totals[used], weights=totals[used]).blocks
+    missed, rejected = _running_sum(targets)[corners], _running_sum(nontargets)[corners]
+    return missed / missed[-1], 1 - rejected / rejected[-1]
+
+
+def _crossing(p_miss: np.ndarray, p_fa: np.ndarray) -> float:
+    return float(np.interp(0.0, p_miss - p_fa, p_miss))
+
+
+def _min_cllr(p_miss: np.ndarray, p_fa: np.ndarray) -> float:
+    """Cllr after the best monotonic calibration, whose likelihood ratios are the hull's slopes."""
+    shares = np.stack([np.diff(p_miss), -np.diff(p_fa)])
+    both = np.broadcast_to(shares.sum(axis=0), shares.shape)
+    used = shares > 0
+    return float(np.sum(shares[used] * np.log2(both[used] / shares[used])) / 2)
+
+
+class Ranking:
+    """Scores of both classes, each sorted upwards, ready to be measured under many weightings."""
+
+    def __init__(self, targets: np.ndarray, nontargets: np.ndarray, costs: Sequence[Cost] = ()) -> None:
+        self.costs = costs
+        # A corner of the hull lies just under a target that has a nontarget, or its tie, right below it.
+        levels = np.unique(targets)
+        under, upto = (np.searchsorted(nontargets, levels, side) for side in ("left", "right"))
+        levels = levels[np.concatenate([[True], upto[1:] > under[:-1]])]
+        thresholds = [cost.threshold for cost in costs]
+        self.edges = [np.r_[0, np.searchsorted(s, levels), len(s)] for s in (targets, nontargets)]
+        self.decisions = [np.searchsorted(s, thresholds) for s in (targets, nontargets)]
+        self.log_losses = np.logaddexp(0, -targets), np.logaddexp(0, nontargets)
+
+    def measure(self, target_weights: np.ndarray, nontarget_weights: np.ndarray) -> np.ndarray:
+        """[EER, Cllr, minimum Cllr, each cost's minimum DCF..., each cost's actual DCF...]"""
+        missed, rejected = _running_sum(target_weights), _running_sum(nontarget_weights)
+        hull = convex_hull(np.diff(missed[self.edges[0]]), np.diff(rejected[self.edges[1]]))
+        p_miss, p_fa = missed[self.decisions[0]] / missed[-1], 1 - rejected[self.decisions[1]] / rejected[-1]
+        nats = target_weights @ self.log_losses[0] / missed[-1]
+        nats += nontarget_weights @ self.log_losses[1] / rejected[-1]
+        least = [cost.dcf(*hull).min() for cost in self.costs]
+        actual = [cost.dcf(miss, fa) for cost, miss, fa in zip(self.costs, p_miss, p_fa, strict=True)]
+        return np.array([_crossing(*hull), nats / math.log(4), _min_cllr(*hull), *least, *actual])
+
+
+def eer(target_scores: np.ndarray, nontarget_scores: np.ndarray) -> float:
+    """The equal error rate, as a fraction. Each class needs a score."""
+    targets, nontargets = (np.sort(np.asarray(s, np.float64)) for s in (target_scores, nontarget_scores))
+    return float(Ranking(targets, nontargets).measure(np.ones(len(targets)), np.ones(len(nontargets)))[0])
+
+
+def eer_from_histograms(target_counts: np.ndarray, nontarget_counts: np.ndarray) -> float:
+    """The equal error rate of scores counted in the same bins, the lowest first."""
+    return _crossing(*convex_hull(target_counts, nontarget_counts))

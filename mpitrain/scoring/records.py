@@ -1,0 +1,27 @@
+"""Reading the small JSON files that describe a model, a backend or a calibration."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from mpitrain.errors import InputError
+
+
+@contextmanager
+def read_record(path: Path, newest_format: int, what: str) -> Iterator[dict[str, Any]]:
+    """The file's object. A missing or ill-formed field, met inside the block, is reported as damage."""
+    try:
+        record = json.loads(path.read_bytes())
+        if record["format"] > newest_format:
+            raise InputError(
+                f"{path}: {what} of format {record['format']}, and this version reads up to "
+                f"{newest_format}. Upgrade mpitrain."
+            )
+        yield record
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}. It should describe {what}.") from None
+    except (KeyError, TypeError, ValueError, AttributeError, RecursionError) as error:
+        cause = f"no field {error}" if isinstance(error, KeyError) else " ".join(str(error).split())[:300]
+        raise InputError(f"{path}: damaged, or not {what} ({cause}). Copy or make it again.") from None

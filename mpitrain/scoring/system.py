@@ -1,0 +1,167 @@
+"""A scoring method with its enrolment, normalisation and calibration, applied to a trial list."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from mpitrain.errors import InputError
+from mpitrain.kaldi.tables import read_table
+from mpitrain.scoring.backend import read_backend
+from mpitrain.scoring.calibration import Calibration
+from mpitrain.scoring.dplda import Dplda, Piggyback, Weights
+from mpitrain.scoring.embeddings import Embeddings
+from mpitrain.scoring.pairs import Cosine, Scorer, listed_pairs, project_rows, top_statistics
+from mpitrain.scoring.plda import speaker_means
+from mpitrain.scoring.trials import Trials, numbered
+
+METHODS = ("cosine", "plda", "dplda")
+DEFAULT_TOP = 300
+
+
+@dataclass(frozen=True)
+class Method:
+    name: str
+    scorer: Scorer
+    dim: int | None
+    """Of the embeddings that it takes, unless any will do."""
+
+
+def choose_method(
+    name: str | None, weights: Weights | None, default: str, backend: str | Path | None
+) -> Method:
+    """The named method, or else PLDA if there is a backend, or else `default`, the model's own."""
+    name = name or ("plda" if backend else default)
+    if name not in METHODS:
+        raise InputError(f"method: {name!r} is unknown. Use {', '.join(METHODS)}.")
+    dim = None if weights is None else len(weights["embedding.mean"])
+    if name == "dplda":
+        if weights is None:
+            raise InputError("--method dplda: the DPLDA head is part of a model. Give --model.")
+        if "dplda.P" not in weights:
+            raise InputError("--method dplda: this model was trained without that head. Use cosine or plda.")
+        if backend:
+            raise InputError("--backend: dplda scores with the model's own head. Leave one of the two out.")
+        return Method(name, (Piggyback if "dplda.alpha" in weights else Dplda).from_weights(weights), dim)
+    if backend:
+        trained = read_backend(backend)
+        if dim not in (None, trained.dim):
+            raise InputError(
+                f"{backend}: the backend takes {trained.dim} dimensions, and the model gives {dim}. "
+                "Train it on this model's embeddings."
+            )
+        scorer: Scorer = trained if name == "plda" else Cosine(trained.reduce.mean, trained.reduce.lda)
+        return Method(name, scorer, trained.dim)
+    if name == "plda":
+        raise InputError("--method plda: it needs --backend. Train one with `mpitrain backend`.")
+    return Method(name, Cosine(0.0 if weights is None else weights["embedding.mean"]), dim)
+
+
+@dataclass(frozen=True)
+class Enrolment:
+    """What a trial's first id stands for. By default, one of the test side's utterances."""
+
+    embeddings: Embeddings | None = None
+    listing: Path | None = None
+    """Lines `id utterance utterance ...`, as in spk2utt."""
+
+    def members(self, trials: Trials, known: dict[str, int], where: object) -> tuple[np.ndarray, np.ndarray]:
+        """The rows in `known` of all enrolment utterances, and which of the trials' ids each belongs to."""
+        if self.listing is None:
+            return trials.find(trials.enrol, known, where), np.arange(len(trials.enrol.names))
+        table = read_table(self.listing)
+        lists = list(table.values())
+        groups = [
+            lists[row].split() for row in trials.find(trials.enrol, numbered(list(table)), self.listing)
+        ]
+        for name, group in zip(trials.enrol.names, groups, strict=True):
+            if missing := [member for member in group if member not in known]:
+                raise InputError(
+                    f"{self.listing}: {missing[0]!r}, of {name!r}, is missing from {where}. Add it."
+                )
+            if not group:
+                raise InputError(f"{self.listing}: {name!r} has no utterances. List them after it.")
+        rows = np.array([known[member] for group in groups for member in group])
+        return rows, np.repeat(np.arange(len(groups)), [len(group) for group in groups])
+
+
+@dataclass(frozen=True)
+class System:
+    method: Method
+    enrolment: Enrolment = Enrolment()
+    cohort: Embeddings | None = None
+    top: int = DEFAULT_TOP
+    calibration: Calibration | None = None
+    base_vectors: Embeddings | None = None
+
+    def __post_init__(self) -> None:
+        scorer = self.method.scorer
+        if isinstance(scorer, Piggyback):
+            if self.base_vectors is None:
+                raise InputError(
+                    "--base-vectors: this is a piggyback model, whose score includes that of an existing "
+                    "system. Give that system's vectors."
+                )
+            self.base_vectors.require_dim(scorer.base.dim, "the model's base system")
+        elif self.base_vectors is not None:
+            raise InputError(
+                "--base-vectors: only a piggyback model's dplda score uses them. Leave them out."
+            )
+        if self.cohort is not None and len(self.cohort.ids) < 2:
+            raise InputError(f"{self.cohort.place}: one vector has no spread. Use a larger cohort.")
+        for other in self.enrolment.embeddings, self.cohort:
+            if other is not None and self.method.dim:
+                other.require_dim(self.method.dim, "the model or backend")
+
+    def score(self, trials: Trials, embeddings: Embeddings) -> np.ndarray:
+        embeddings.require_dim(self.method.dim or embeddings.dim, "the model or backend")
+        for other in self.enrolment.embeddings, self.cohort:
+            if other is not None:
+                other.require_dim(embeddings.dim, embeddings.place)
+        source, scorer = self.enrolment.embeddings or embeddings, self.method.scorer
+        rows, owners = self.enrolment.members(trials, source.index, source.place)
+        test = self._project(embeddings, trials.find(trials.test, embeddings.index, embeddings.place))
+        if self.enrolment.listing is None:
+            enrol, counts = self._project(source, rows), np.ones(len(rows))
+        else:
+            means, counts = speaker_means(self._with_base(source, rows), owners)
+            enrol = project_rows(scorer, means, np.arange(len(means)))
+        scores = listed_pairs(scorer.factors(enrol, test, counts), trials.enrol.codes, trials.test.codes)
+        if self.cohort is not None:
+            scores = self._normalise(scores, trials, enrol, test, counts, self.cohort)
+        return scores if self.calibration is None else self.calibration(scores[:, None])
+
+    def _with_base(self, embeddings: Embeddings, rows: np.ndarray) -> np.ndarray:
+        if self.base_vectors is None:
+            return embeddings.vectors[rows]
+        base_rows = self.base_vectors.rows([embeddings.ids[row] for row in rows], embeddings.place)
+        return np.hstack([embeddings.vectors[rows], self.base_vectors.vectors[base_rows]])
+
+    def _project(self, embeddings: Embeddings, rows: np.ndarray) -> np.ndarray:
+        if self.base_vectors is None:
+            return project_rows(self.method.scorer, embeddings.vectors, rows)
+        return project_rows(self.method.scorer, self._with_base(embeddings, rows), np.arange(len(rows)))
+
+    def _normalise(
+        self,
+        scores: np.ndarray,
+        trials: Trials,
+        enrol: np.ndarray,
+        test: np.ndarray,
+        counts: np.ndarray,
+        cohort: Embeddings,
+    ) -> np.ndarray:
+        """AS-norm: ½[(s − μₑ)/σₑ + (s − μₜ)/σₜ], over each side's highest scores against the cohort."""
+        others, top = self._project(cohort, np.arange(len(cohort.ids))), min(self.top, len(cohort.ids))
+        normalised = np.zeros(len(scores))
+        for side, rows, sizes in (trials.enrol, enrol, counts), (trials.test, test, np.ones(len(test))):
+            # A score of two single vectors is symmetric, so the tests too can stand on the left.
+            mean, deviation = top_statistics(*self.method.scorer.factors(rows, others, sizes), top)
+            flat = deviation <= 1e-6 * np.abs(mean)
+            if flat.any():
+                raise InputError(
+                    f"{cohort.place}: the highest cohort scores of {side.names[np.argmax(flat)]!r} are all "
+                    "equal. Use a cohort of different speakers, and embeddings that are not zero."
+                )
+            normalised += (scores - mean[side.codes]) / (2 * deviation[side.codes])
+        return normalised
