@@ -3,6 +3,7 @@
 import math
 import sys
 from array import array
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -38,10 +39,11 @@ Segment = tuple[str, float, float | None, int | None]
 
 @dataclass
 class Problems:
-    """What is wrong with the tables, and the utterances that have no usable entry because of it."""
+    """What is wrong with the tables."""
 
     messages: list[str] = field(default_factory=list)
-    utterances: set[int] = field(default_factory=set)
+    unusable: defaultdict[str, set[int]] = field(default_factory=lambda: defaultdict(set))
+    """Table → the utterances that have no usable entry in it."""
 
     def raise_first(self, folder: Path) -> None:
         if len(self.messages) == 1:
@@ -72,6 +74,7 @@ class DataDir:
                 f"{folder}: there is no utt2spk. Write one, with a line `utterance speaker` for each."
             )
         self._lines: dict[str, array] = {}
+        self._unreadable: set[str] = set()
         self._recordings: dict[str, str] | None = None
         self._audio: list[str | Segment] = []
 
@@ -109,17 +112,21 @@ class DataDir:
         source = parse_recording((self._recordings or {})[recording], self.path, self._allow_commands)
         return source._replace(start=start, end=end, channel=channel)
 
-    def recording(self, i: int) -> str:
-        """The id in wav.scp of an utterance's audio."""
-        if self._recordings is None:
-            self.audio(i)
-        entry = self._audio[i]
-        return self.ids[i] if isinstance(entry, str) else entry[0]
-
     def _note(self, table: str, number: int, message: object, i: int | None = None) -> None:
         self.problems.messages.append(f"{self.path / table}:{number}: {message}")
         if i is not None:
-            self.problems.utterances.add(i)
+            self.problems.unusable[table].add(i)
+
+    def _text(self, table: str) -> Iterator[tuple[int, str]]:
+        """The table's lines. An unreadable table is one problem, and hides no others."""
+        try:
+            for number, text in read_lines(self.path / table):
+                if not number % 4096:
+                    pulse.beat()
+                yield number, text
+        except InputError as error:
+            self.problems.messages.append(str(error))
+            self._unreadable.add(table)
 
     def _read_listing(self) -> list[str] | None:
         """Find the ids, in the table that the others must agree with. Returns the speakers."""
@@ -151,7 +158,7 @@ class DataDir:
         ids, lines = self.ids, array("i", bytes(4 * len(self.ids)))
         index: dict[str, int] = {}
         i = -1
-        for number, text in read_lines(self.path / table):
+        for number, text in self._text(table):
             fields = text.split(None, 1)
             key = fields[0]
             # Tables are nearly always sorted, and then need no dictionary.
@@ -170,11 +177,11 @@ class DataDir:
                 yield i, number, fields[1]
             elif exact:
                 self._note(table, number, _absent(key, self._listing))
-            if not number % 4096:
-                pulse.beat()
         if complete:
             for i in np.flatnonzero(np.asarray(lines) == 0).tolist():
-                self._note(self._listing, self._lines[self._listing][i], _absent(ids[i], table), i)
+                self.problems.unusable[table].add(i)
+                if table not in self._unreadable:
+                    self._note(self._listing, self._lines[self._listing][i], _absent(ids[i], table))
         self._lines[table] = lines
 
     def _fill(self, table: str, column: Any, parse: Callable[[str], object], *, exact: bool) -> None:
@@ -209,9 +216,10 @@ class DataDir:
                 self._note(table, number, _not_a_pair(f"{self.ids[i]} {text}"))
         return column
 
-    def read_audio_tables(self) -> None:
+    def read_audio_tables(self) -> str:
+        """Returns the name of the table that lists the utterances' audio."""
         if self._recordings is not None:
-            return
+            return self._audio_table
         if not self.has_audio:
             raise InputError(f"{self.path}: there is no wav.scp, and this needs the audio. Add one.")
         audio: list[str | Segment] = [""] * len(self)
@@ -225,10 +233,11 @@ class DataDir:
             for i, entry in enumerate(audio):
                 if entry and not recordings[entry[0]]:
                     audio[i] = ""
-                    self.problems.utterances.add(i)
+                    self.problems.unusable["segments"].add(i)
         # segments may have been read before, for the sessions.
         self.problems.messages = list(dict.fromkeys(self.problems.messages))
         self._audio, self._recordings = audio, recordings
+        return self._audio_table
 
     def _check_recording(self, text: str) -> str:
         if text.endswith("|"):

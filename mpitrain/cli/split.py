@@ -1,0 +1,41 @@
+import argparse
+from collections.abc import Callable
+from pathlib import Path
+
+
+def _at_least(lowest: int) -> Callable[[str], int]:
+    def number(text: str) -> int:
+        if int(text) < lowest:
+            raise argparse.ArgumentTypeError(f"{text} is too low. Give {lowest} or more.")
+        return int(text)
+
+    return number
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("data", metavar="DATA", type=Path, help="a Kaldi data directory")
+    parser.add_argument("out_dir", metavar="OUT_DIR", type=Path, help="gets train/, dev/ and test/")
+    for flag, lowest, default, meaning in (
+        ("--dev-utterances", 0, 2, "of each training speaker, in whole sessions (default 2; 0: no dev/)"),
+        ("--test-speakers", 0, None, "speakers to hold out (default: a tenth; 0: no test/)"),
+        ("--trials", 2, 100_000, "the most lines in test/trials (default 100000)"),
+        ("--seed", 0, 0, "decides every choice (default 0)"),
+    ):
+        parser.add_argument(flag, metavar="N", type=_at_least(lowest), default=default, help=meaning)
+
+
+def run(args: argparse.Namespace) -> None:
+    from mpitrain.datasets.split import split
+
+    result = split(
+        args.data,
+        args.out_dir,
+        dev_utterances=args.dev_utterances,
+        test_speakers=args.test_speakers,
+        trials=args.trials,
+        seed=args.seed,
+    )
+    for name, (utterances, speakers) in result.sizes.items():
+        print(f"{args.out_dir / name}: {utterances:,} utterances, {speakers:,} speakers")
+    if result.targets:
+        print(f"{args.out_dir / 'test/trials'}: {result.targets:,} target, {result.nontargets:,} nontarget")

@@ -1,0 +1,123 @@
+"""A data directory from a tree of speaker/file or speaker/session/file."""
+
+import os
+import re
+import unicodedata
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from mpitrain.audio.containers import is_audio
+from mpitrain.errors import InputError
+from mpitrain.kaldi.datadir import TABLES
+from mpitrain.kaldi.staging import staged
+from mpitrain.kaldi.streams import open_file
+from mpitrain.kaldi.tables import shorten, write_speakers, write_table
+
+Parts = tuple[str, ...]
+
+_NOT_IN_IDS = re.compile(r"[\s\0-\x1f\x7f]+")
+# The line would break, be read as another path, or be taken for a command.
+_NOT_IN_TABLES = re.compile(r"[\n\r\x1a\ufeff\ud800-\udfff]|[\s|]$")
+
+
+@dataclass
+class Prepared:
+    utterances: int = 0
+    speakers: int = 0
+    sessions: int = 0
+    skipped: dict[str, list[str]] = field(default_factory=dict)
+    """Reason → paths below the audio folder."""
+
+
+class _Names:
+    """Gives different things different ids, even where their cleaned names are equal."""
+
+    def __init__(self) -> None:
+        self._ids: dict[Parts, str] = {}
+        self._taken: set[str] = set()
+
+    def __call__(self, thing: Parts, wish: str) -> str:
+        if thing not in self._ids:
+            name = wish = _NOT_IN_IDS.sub("_", unicodedata.normalize("NFC", wish))
+            count = 1
+            while name in self._taken:
+                count += 1
+                name = f"{wish}_{count}"
+            self._taken.add(name)
+            self._ids[thing] = name
+        return self._ids[thing]
+
+    def __len__(self) -> int:
+        return len(self._ids)
+
+
+def _walk(folder: str, parts: Parts, above: frozenset[str]) -> Iterator[Parts]:
+    """Files in sorted order. Links are followed, except back up the tree; a hidden folder counts as one."""
+    if (real := os.path.realpath(folder)) in above:
+        return
+    try:
+        entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
+    except OSError as error:
+        raise InputError(f"{folder}: {error.strerror}. Give a folder that can be read.") from None
+    for entry in entries:
+        if os.path.isdir(entry) and not _is_hidden(entry.name):
+            yield from _walk(entry.path, (*parts, entry.name), above | {real})
+        else:
+            yield (*parts, entry.name)
+
+
+def _is_hidden(name: str) -> bool:
+    return name.startswith(".") or name == "__MACOSX"
+
+
+def _why_skipped(path: str, parts: Parts) -> str | None:
+    if _is_hidden(parts[-1]):
+        return "hidden"
+    try:
+        with open_file(path) as stream:
+            if not is_audio(stream.read(0, 16)):
+                return "not audio"
+    except (InputError, OSError):
+        return "unreadable"
+    if len(parts) == 1:
+        return "outside a speaker's folder"
+    return "a name that wav.scp cannot hold" if _NOT_IN_TABLES.search(path) else None
+
+
+def prepare(audio_dir: Path, data_dir: Path) -> Prepared:
+    """Write wav.scp, utt2spk, spk2utt and, where there is a middle level, utt2session.
+
+    `id1/a/1.wav` becomes `id1-a-1`, as in Kaldi's recipes. A file name that starts so already is kept.
+    """
+    root, result = os.path.realpath(audio_dir), Prepared()
+    utterances, speakers, sessions = _Names(), _Names(), _Names()
+    rows: list[tuple[str, str, str, str]] = []
+    with staged(data_dir, [*TABLES, "spk2utt"]) as scratch:
+        for parts in _walk(root, (), frozenset({os.path.realpath(scratch)})):
+            path = os.path.join(root, *parts)
+            if reason := _why_skipped(path, parts):
+                result.skipped.setdefault(reason, []).append(os.path.join(*parts))
+                continue
+            speaker = speakers(parts[:1], parts[0])
+            prefix, stem = "-".join((speaker, *parts[1:-1], "")), os.path.splitext(parts[-1])[0]
+            utterance = utterances(parts, stem if stem.startswith(prefix) else prefix + stem)
+            session = sessions(parts[:2], f"{speaker}-{parts[1]}") if len(parts) > 2 else ""
+            rows.append((utterance, speaker, path, session))
+        if not rows:
+            found = "".join(
+                f"; {reason}: {len(paths)}, such as {shorten(paths[0])}"
+                for reason, paths in result.skipped.items()
+            )
+            raise InputError(
+                f"{audio_dir}: there is no audio in its subfolders{found}. "
+                "Put each speaker's files in a folder named after the speaker."
+            )
+        write_speakers(scratch, (row[0] for row in rows), (row[1] for row in rows))
+        write_table(scratch / "wav.scp", ((row[0], row[2]) for row in rows))
+        if sessions:
+            # A file beside session folders is a session of its own.
+            table = ((name, session or sessions((path,), name)) for name, _, path, session in rows)
+            write_table(scratch / "utt2session", table)
+    result.utterances, result.speakers, result.sessions = len(rows), len(speakers), len(sessions)
+    return result
