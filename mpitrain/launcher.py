@@ -8,7 +8,9 @@ import ctypes
 import importlib.util
 import os
 import socket
+import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -61,6 +63,41 @@ def forget_launch() -> None:
     """Go on as a process without a launcher: MPI_Init would wait for ranks that have left."""
     for _, size_variable, _, _ in _VARIABLES:
         os.environ.pop(size_variable, None)
+
+
+def _own_mpirun() -> int | None:
+    """The process id of the mpirun that started this rank, if it runs on this host."""
+    pid = os.getppid()
+    while pid > 1:
+        name, _, fields = Path(f"/proc/{pid}/stat").read_text().partition("(")[2].rpartition(")")
+        if name.startswith(("mpirun", "mpiexec", "orterun", "prterun")):
+            return pid
+        pid = int(fields.split()[1])
+    return None
+
+
+def limit_launcher(seconds: float) -> None:
+    """Kill this job's mpirun unless it ends in time: after an abort, it can wait for a lost host for ever.
+
+    The ranks are gone by then, so a small process of its own does it. It holds a descriptor of mpirun
+    rather than its id, which another process might have by then.
+    """
+    script = (
+        "import select, signal, sys\n"
+        "if not select.select([int(sys.argv[1])], [], [], float(sys.argv[2]))[0]:\n"
+        "    signal.pidfd_send_signal(int(sys.argv[1]), signal.SIGKILL)"
+    )
+    with suppress(OSError, AttributeError):  # Not Linux, or one too old.
+        if (pid := _own_mpirun()) is not None:
+            handle = os.pidfd_open(pid)
+            subprocess.Popen(
+                [sys.executable, "-I", "-S", "-c", script, str(handle), str(seconds)],
+                pass_fds=[handle],
+                start_new_session=True,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+            )
 
 
 class LaunchFailure(Failure):

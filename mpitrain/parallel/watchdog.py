@@ -21,6 +21,7 @@ from typing import NamedTuple, Self
 
 from mpitrain.comm import Comm
 from mpitrain.ending import ENDED, ending, error_text
+from mpitrain.launcher import limit_launcher
 from mpitrain.pulse import pulse
 
 log = logging.getLogger(__name__)
@@ -29,6 +30,8 @@ BUSY_SHARE = 0.02
 """The share of a core above which a long job counts as working. The watchdog itself uses far less."""
 BLIND_PATIENCE = 10
 """How many timeouts a rank waits for others when it cannot see whether they are working."""
+LAUNCHER_SECONDS = 4.0
+"""How long mpirun gets to end a job on several hosts, one of which may be out of its reach."""
 
 
 class Report(NamedTuple):
@@ -67,8 +70,8 @@ def judge_others(
             f"{others[rank].report.place}.\nIt is frozen, or its host is down or cut off."
         )
     reports = [own, *(sighting.report for sighting in others.values())]
-    # With two ranks, both see everyone; should both speak, only one is heard.
-    if len(reports) == len(hosts) and all(one.waiting and one.idle > timeout + slack for one in reports):
+    # Left to rank 0, whose words are the likeliest to reach the terminal when a link is cut.
+    if others and 0 not in others and all(one.waiting and one.idle > timeout + slack for one in reports):
         names = list(dict.fromkeys(hosts))
         listed = ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
         advice = (
@@ -214,10 +217,11 @@ class Watchdog:
                 progress = now  # The whole job was suspended, by Ctrl-Z or a scheduler.
             then, used = now, cpu
             self._own = Report(self._own.tick + 1, pulse.stage, pulse.step, waiting, now - progress)
-            if self._ended_elsewhere:
-                ending.end_job(None, 1)
-            if (verdict := self._verdict()) is not None:
-                ending.end_job(error_text(verdict), 1)
+            verdict = self._verdict()
+            if verdict is not None or self._ended_elsewhere:
+                if verdict is not None and len(set(self._comm.hosts)) > 1:
+                    limit_launcher(LAUNCHER_SECONDS)
+                ending.end_job(verdict and error_text(verdict), 1)
 
     def _verdict(self) -> str | None:
         own, timeout, hosts, rank = self._own, self._timeout, self._comm.hosts, self._comm.rank

@@ -113,7 +113,7 @@ def seen(waiting, idle, silence=0.0):
     [
         ({1: seen(True, 500), 2: seen(False, 1)}, None),  # One rank works, however long the rest wait.
         ({1: seen(True, 500), 2: seen(True, 1)}, None),
-        ({1: seen(True, 500)}, None),  # Rank 2 is out of sight, and may be working.
+        ({0: seen(True, 500)}, None),  # Only rank 0 sees whether some rank is working.
         ({1: seen(True, 500), 2: seen(True, 1, silence=61)}, None),
         ({1: seen(True, 500), 2: seen(True, 1, silence=63)}, "rank 2 on b has given no sign of life"),
         ({1: seen(True, 1, silence=63), 2: seen(True, 1, silence=63)}, "rank 1 on a (and 1 more)"),
