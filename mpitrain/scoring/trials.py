@@ -165,7 +165,7 @@ def _score_layout(path: Path, block: Block) -> dict[str, int]:
         raise InputError(f"{path}:{block.lines[0]}: {width} fields. Lines are `enrol test score`.")
     first, last = ([_number(word) for word in block.columns[column][:100]] for column in (0, 2))
     fractional = any(value % 1 for value in first)
-    if width == 3 and np.isnan(last).all() and np.isfinite(first).all() and fractional:
+    if width == 3 and np.isnan(last).any() and np.isfinite(first).all() and fractional:
         return {"score": 0, "enrol": 1, "test": 2}
     return {"enrol": 0, "test": 1, "score": 2}
 

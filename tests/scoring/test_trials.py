@@ -1,0 +1,138 @@
+import numpy as np
+import pytest
+
+from mpitrain.errors import InputError
+from mpitrain.scoring import columns
+from mpitrain.scoring.trials import match_ids, read_scores, read_trials, trial_speakers
+from tests.scoring.samples import command, command_json
+
+CLEAN = [("007", "语音", True), ("007", "7", False), ("b", "语音", False)]
+
+
+def listed(trials):
+    return [(*trials.pair(i).split(), bool(trials.values[i])) for i in range(len(trials))]
+
+
+def saved(tmp_path, text, name="trials", encoding="utf-8"):
+    (tmp_path / name).write_bytes(text.encode(encoding))
+    return tmp_path / name
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "007 语音 target\n007 7 nontarget\nb 语音 nontarget\n",
+        "1 007 语音\n0 007 7\n0 b 语音",
+        "007 语音 1\r\n007 7 0\r\n\r\nb\t语音  0 \r\n",
+        "modelid\tsegmentid\tside\ttargettype\n007\t语音\ta\ttarget\n007\t7\ta\tnontarget\nb\t语音\ta\tnontarget\n",
+        "targettype\tnote\tsegmentid\tmodelid\ntarget\ttwo words\t语音\t007\nimp\t\t7\t007\nimp\t\t语音\tb\n",
+        "Trials of May\n\nModel ID,Segment ID,Target Type\n007,语音,TRUE\n,,\n007,7,FALSE\nb,语音,FALSE\n",
+        '# made by hand\n"007";"语音";"Target"\n"007";"7";"Nontarget"\n"b";"语音";"non-target"\n',
+        "007, 语音, 1,\n007, 7, 0,\nb, 语音, 0,\n",
+    ],
+)
+def test_every_layout_gives_the_same_trials(tmp_path, text, encoding):
+    assert listed(read_trials(saved(tmp_path, text, encoding=encoding))) == CLEAN
+
+
+def test_numeric_ids_are_not_taken_for_labels(tmp_path):
+    assert listed(read_trials(saved(tmp_path, "1 0 1\n2 1 0\n"))) == [("1", "0", True), ("2", "1", False)]
+    assert listed(read_trials(saved(tmp_path, "1 0 1\n0 1 2\n"))) == [("0", "1", True), ("1", "2", False)]
+    assert listed(read_trials(saved(tmp_path, "1 0 target\n"))) == [("1", "0", True)]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "holds no trials"),
+        ("modelid\tsegmentid\n", "holds no trials"),
+        ("a b target\n\na c traget\n", r"trials:3: 'traget' is not a label"),
+        ("a b target\na c\na d e target\n", "trials:2: 2 fields"),
+        ("a b c target\n", "trials:1: 4 fields"),
+        ("1 a 0\n0 b 1\n", "could both be the label"),
+        ("a b target\na c imp\na b nontarget\n", "trials:3: 'a b' has another label on line 1"),
+        ("a b\na c\n", "no labels"),
+        ("a b 1\na c 1\n", "all 2 trials are target trials"),
+        ("a b 0\n", "are nontarget trials"),
+    ],
+)
+def test_a_bad_list_is_refused_with_its_line(tmp_path, text, message):
+    with pytest.raises(InputError, match=message):
+        read_trials(saved(tmp_path, text)).targets()
+
+
+def test_a_list_may_span_many_blocks(tmp_path, monkeypatch):
+    monkeypatch.setattr(columns, "BLOCK_LINES", 7)
+    rows = [(f"e{i % 11}", f"t{i % 13}", i % 3 == 0) for i in range(100)]
+    assert listed(read_trials(saved(tmp_path, "".join(f"{e} {t} {v:d}\n" for e, t, v in rows)))) == rows
+
+
+@pytest.mark.parametrize(
+    ("name", "stored"),
+    [
+        ("id1/a/1.wav", "id1/a/1.wav"),
+        ("id1/a/1.wav", "id1-a-1"),
+        ("id1/a/1.m4a", "id1/a/1"),
+        ("id1\\a\\1.WAV", "id1-a-1"),
+        ("test/id1-singing-1.wav", "id1-singing-1"),
+        ("abc.sph", "abc"),
+    ],
+)
+def test_paths_find_their_ids(name, stored):
+    assert match_ids([name, "id2/a/1.wav"], {"1": 0, stored: 1}).tolist() == [1, -1]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "b 语音 -3\nx y 9\n007 7 -2.5e-1\n007 语音 1.5\n007 语音 1.5\n",
+        "007 语音 1.5 target\n007 7 -0.25 nontarget\nb 语音 -3 nontarget\n",
+        "1.5 007 语音\n-0.25 007 7\n-3 b 语音\n",
+        "modelid\tsegmentid\tside\tLLR\n007\t语音\ta\t1.5\n007\t7\ta\t-0.25\nb\t语音\ta\t-3\n",
+        "007;语音;1,5\n007;7;-0,25\nb;语音;-3\n",
+    ],
+)
+def test_scores_are_joined_by_their_ids(tmp_path, text):
+    trials = read_trials(saved(tmp_path, "007 语音 1\n007 7 0\nb 语音 0\n"))
+    assert read_scores(saved(tmp_path, text, "scores"), trials).tolist() == [1.5, -0.25, -3]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("a b 1\nc a 2\n", r"trials:2: the score of 'a c' is missing from .*scores\."),
+        ("a b 1\na c nan\n", "scores:2: 'nan' is not a finite score"),
+        ("a b 1\na c 2\na b 3\n", "scores:3: 'a b' has another score on line 1"),
+        ("a b target\na c nontarget\n", "scores:1: 'target' is not a finite score"),
+        ("1\n2\n", "scores:1: 1 fields"),
+    ],
+)
+def test_bad_scores_are_refused_with_their_line(tmp_path, text, message):
+    trials = read_trials(saved(tmp_path, "a b 1\na c 0\n"))
+    with pytest.raises(InputError, match=message):
+        read_scores(saved(tmp_path, text, "scores"), trials)
+
+
+def test_speakers_come_from_utt2spk_from_paths_or_from_target_trials(tmp_path):
+    def same(text):
+        speakers = trial_speakers(read_trials(saved(tmp_path, text)), None, tmp_path)
+        return None if speakers is None else np.unique(speakers, return_inverse=True)[1].tolist()
+
+    assert same("1 A/v/1.wav A/w/1.wav\n0 A/v/1.wav B/v/1.wav\n") == [[0, 0], [0, 1]]
+    assert same("1 enrol/a.wav test/b.wav\n0 enrol/a.wav test/c.wav\n") is None
+    assert same("model a1 1\nmodel b1 0\n") is None
+    saved(tmp_path, "a1 A\nb1 B\n", "utt2spk")
+    assert same("model a1 1\nmodel b1 0\nother a1 0\n") == [[0, 0, 2], [0, 1, 0]]
+
+
+def test_metrics_command(tmp_path, capsys):
+    trials = saved(tmp_path, "a b target\na c target\na d nontarget\na e nontarget\n")
+    scores = saved(tmp_path, "a e -2\na d 1\na c -1\na b 2\n", "scores")
+    result = command_json(capsys, "metrics", scores, trials, "--p-target", 0.5, "--p-target", 0.01)
+    cllr = (np.log2(1 + np.exp(-2)) + np.log2(1 + np.exp(1))) / 2
+    expected = {"eer": 0.25, "min_dcf": 0.5, "act_dcf": 1, "cllr": cllr, "targets": 2, "nontargets": 2}
+    assert {key: result[key] for key in expected} == pytest.approx(expected)
+    assert [cost["p_target"] for cost in result["costs"]] == [0.5, 0.01]
+    command("metrics", scores, trials)
+    assert capsys.readouterr().out.split()[:2] == ["EER", "25.00%"]
