@@ -94,7 +94,9 @@ def prepare(audio_dir: Path, data_dir: Path) -> Prepared:
     utterances, speakers, sessions = _Names(), _Names(), _Names()
     rows: list[tuple[str, str, str, str]] = []
     with staged(data_dir, [*TABLES, "spk2utt"]) as scratch:
-        for parts in _walk(root, (), frozenset({os.path.realpath(scratch)})):
+        for parts in _walk(root, (), frozenset()):
+            if parts[-1] == scratch.name:
+                continue
             path = os.path.join(root, *parts)
             if reason := _why_skipped(path, parts):
                 result.skipped.setdefault(reason, []).append(os.path.join(*parts))

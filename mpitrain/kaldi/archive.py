@@ -35,7 +35,7 @@ __all__ = [
 MAX_KEY = 4096
 _BLANK = re.compile(rb"(?:\xef\xbb\xbf|\s)*")
 _KEY = re.compile(_BLANK.pattern + rb"+([^\0- ]+)[ \t]")
-_ARCHIVE_START = re.compile(_KEY.pattern + rb"(?:\0B|\s*\[(?:\s|[-+.0-9]+\s))")
+_ARCHIVE_START = re.compile(_KEY.pattern + rb"(?:\0B|\s*\[(?:\s|[-+.0-9e]+[\s,\]]))")
 
 
 class MatrixInfo(NamedTuple):

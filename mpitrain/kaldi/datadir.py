@@ -214,6 +214,10 @@ class DataDir:
             column[i] = sys.intern(fields[0])
             if len(fields) > 1 and table != "segments":
                 self._note(table, number, _not_a_pair(f"{self.ids[i]} {text}"))
+        if table != "segments" and table not in self._unreadable and not any(self._lines[table]):
+            self.problems.messages.append(
+                f"{self.path / table}: none of its ids is in {self._listing}. Correct them, or remove it."
+            )
         return column
 
     def read_audio_tables(self) -> str:
