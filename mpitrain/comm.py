@@ -9,7 +9,7 @@ import json
 import os
 import socket
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -136,10 +136,17 @@ class Comm:
 
     def collect(self, value: Any) -> list[Any]:
         """Every rank's JSON value, on every rank."""
+        return self._values(value, self.allgather_rows)
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's JSON value, on rank 0. The others get an empty list."""
+        return self._values(value, self.gather_rows)
+
+    def _values(self, value: Any, move: Callable[[np.ndarray, Sequence[int]], np.ndarray]) -> list[Any]:
         text = json.dumps(value).encode()
         lengths = self.allgather_rows(np.array([len(text)]), [1] * self.size).tolist()
-        whole = self.allgather_rows(np.frombuffer(text, np.uint8), lengths)
-        return [json.loads(part.tobytes()) for part in np.split(whole, np.cumsum(lengths)[:-1])]
+        whole = move(np.frombuffer(text, np.uint8), lengths)
+        return [json.loads(part.tobytes()) for part in np.split(whole, np.cumsum(lengths)[:-1]) if len(part)]
 
     def share(self, value: Any) -> Any:
         """Rank 0's JSON value, on every rank."""

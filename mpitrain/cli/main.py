@@ -5,7 +5,7 @@ import importlib
 import sys
 
 from mpitrain import __version__
-from mpitrain.cli.job import run_job
+from mpitrain.cli.job import printing_once, run_job
 
 COMMANDS = {
     "train": "train a model, or go on from the last checkpoint",
@@ -46,5 +46,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
 
 
 def main() -> None:
-    args = parse(sys.argv[1:])
-    sys.exit(run_job(lambda: args.run(args), on_ranks=args.command in RUN_ON_RANKS))
+    with printing_once():
+        args = parse(sys.argv[1:])
+    on_ranks, stoppable = args.command in RUN_ON_RANKS, args.command == "train"
+    sys.exit(run_job(lambda: args.run(args), on_ranks=on_ranks, stoppable=stoppable))

@@ -1,0 +1,41 @@
+import argparse
+import json
+from pathlib import Path
+
+
+def _checkpoint(text: str) -> str | int:
+    if text in ("best", "last"):
+        return text
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not best, last or the number of a step")
+    return int(text)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", metavar="CONFIG_OR_RUN", type=Path)
+    parser.add_argument("--data", metavar="DATA", help="a data directory instead of data.dev")
+    parser.add_argument("--checkpoint", metavar="best|last|STEP", type=_checkpoint, default="last")
+    parser.add_argument("--base-vectors", metavar="EMBEDDINGS", action="append", help="for a piggyback run")
+    parser.add_argument("--allow-commands", action="store_true", help="run scp entries that end in |")
+    parser.add_argument(
+        "--allow-code", action="store_true", help="import the code that the run's model names"
+    )
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def run(args: argparse.Namespace) -> None:
+    from mpitrain.comm import world
+    from mpitrain.training.check import check
+
+    comm = world()
+    step, result = check(
+        args.source,
+        comm,
+        data=args.data,
+        which=args.checkpoint,
+        base_vectors=args.base_vectors,
+        allow_commands=args.allow_commands,
+        allow_code=args.allow_code,
+    )
+    if comm.rank == 0:
+        print(json.dumps({"step": step} | result._asdict()) if args.json else f"step {step}: {result}")

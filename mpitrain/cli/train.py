@@ -1,0 +1,18 @@
+import argparse
+
+from mpitrain.comm import world
+from mpitrain.config.load import load_config
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("config", metavar="CONFIG", help="a YAML file; `mpitrain config` shows every key")
+    parser.add_argument("overrides", metavar="KEY=VALUE", nargs="*", help="a dotted key and a YAML value")
+
+
+def run(args: argparse.Namespace) -> None:
+    comm = world()
+    with comm.together():
+        config = load_config(args.config, args.overrides)
+    from mpitrain.training.train import train
+
+    train(config, comm)

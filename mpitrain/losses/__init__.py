@@ -1,0 +1,1 @@
+"""The two heads, and the objective that weighs them."""

@@ -1,0 +1,84 @@
+"""The default strategy: every rank embeds its rows, and rank 0 computes the loss and the update."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from mpitrain.comm import Comm
+from mpitrain.config.schema import OptimConfig
+from mpitrain.data.loader import Batch
+from mpitrain.losses.objective import Objective, Slopes
+from mpitrain.optim import rules
+from mpitrain.parallel.blocks import Blocks
+from mpitrain.parallel.strategy import Outcome, TrainedState
+from mpitrain.parameters import Weights
+from mpitrain.timers import Timers
+
+
+class Root:
+    def __init__(
+        self,
+        comm: Comm,
+        timers: Timers,
+        config: OptimConfig,
+        blocks: Blocks,
+        objective: Objective,
+        state: TrainedState,
+    ) -> None:
+        self.comm, self.timers, self.config = comm, timers, config
+        self.blocks, self.objective, self.state = blocks, objective, state
+
+    def step(self, batch: Batch, rate: float, margin: float) -> Outcome:
+        comm, timers, blocks, state = self.comm, self.timers, self.blocks, self.state
+        outcome = np.zeros(len(Outcome._fields))
+        with timers("embed"):
+            embeddings = blocks.embed(batch, state.network.values)
+        with timers("gather"):
+            everyone = comm.gather_rows(embeddings, blocks.counts)
+        if comm.rank == 0:
+            with timers("loss"):
+                slopes = self.objective.slopes(
+                    state.heads.values, everyone, batch.plan, range(len(everyone)), margin
+                )
+        with timers("scatter"):
+            own_slopes = comm.scatter_rows(everyone if comm.rank else slopes.embeddings, blocks.counts)
+        with timers("backward"):
+            partials = blocks.backward(batch, own_slopes)
+        with timers("reduce"):
+            # Sum, not mean: the loss is already normalised over the global batch.
+            gradient = blocks.tree.reduce(partials, state.network.layout.size)
+        if comm.rank == 0:
+            with timers("update"):
+                outcome[:] = self._update(slopes, gradient, rate)
+        with timers("broadcast"):
+            comm.broadcast(outcome)
+            comm.broadcast(state.network.values)
+        return Outcome(*outcome.tolist())
+
+    def _update(self, slopes: Slopes, gradient: np.ndarray, rate: float) -> Outcome:
+        config, state = self.config, self.state
+        pairs = (state.network, gradient), (state.heads, slopes.heads)
+        squares = [
+            square for part, g in pairs for square in rules.squared_norms(config, part.layout.chunks, g)
+        ]
+        outcome = Outcome._make([*slopes.losses.tolist(), math.sqrt(math.fsum(squares))])
+        if outcome.finite:
+            state.updates += 1
+            factor = rules.clipping_factor(config, outcome.grad_norm)
+            for part, g in pairs:
+                chunks, count = part.layout.chunks, state.updates
+                rules.update(
+                    config, chunks, part.values, part.moments, g, rate=rate, factor=factor, count=count
+                )
+        return outcome
+
+    def weights(self) -> Weights:
+        self.comm.broadcast(self.state.heads.values)
+        return self.state.weights()
+
+    def gather_state(self) -> Weights:
+        return self.state.arrays()
+
+    def load_state(self, arrays: Mapping[str, np.ndarray]) -> None:
+        self.state.load(self.comm, arrays, share_moments=False)

@@ -1,0 +1,64 @@
+"""The model folder that a finished run leaves."""
+
+import logging
+
+import numpy as np
+
+from mpitrain.comm import Comm
+from mpitrain.inference.folder import StoredModel, write_model
+from mpitrain.parameters import Weights
+from mpitrain.training.checkpoints import Checkpoints
+from mpitrain.training.dev_check import embed_on_ranks
+from mpitrain.training.folder import RunFolder
+from mpitrain.training.setup import Setup, share_arrays
+
+log = logging.getLogger(__name__)
+
+MEAN_UTTERANCES = 512
+"""The training embeddings' mean is taken over so many, evenly spread. Its error is 4% of their deviation."""
+
+
+def weights_of(arrays: Weights) -> Weights:
+    """A checkpoint's arrays without the optimiser's."""
+    return {name: array for name, array in arrays.items() if "/" not in name}
+
+
+def average(checkpoints: Checkpoints, steps: list[int]) -> Weights:
+    """The mean of the weights and the running statistics."""
+    sums: dict[str, np.ndarray] = {}
+    for step in steps:
+        for name, array in weights_of(checkpoints.load(step).arrays).items():
+            sums[name] = sums.get(name, 0.0) + array.astype(np.float64)
+    return {name: np.asarray(total / len(steps), np.float32) for name, total in sums.items()}
+
+
+def _chosen_steps(setup: Setup) -> list[int]:
+    state, train = setup.state, setup.config.train
+    if train.final == "best" and state.best_step is not None:
+        return [state.best_step]
+    if train.final == "average":
+        return sorted({*state.regular, state.step} - {0})[-train.average :] or [0]
+    return [state.step]
+
+
+def write_result(setup: Setup, comm: Comm, folder: RunFolder) -> None:
+    config, steps, weights = setup.config, _chosen_steps(setup), {}
+    with comm.together():
+        if comm.rank == 0:
+            weights = average(folder.checkpoints, steps)
+    weights = share_arrays(comm, weights)
+    setup.embedder.set_weights(weights)
+    usable = np.asarray(setup.planner.usable)
+    sample = usable[np.unique(np.linspace(0, len(usable) - 1, MEAN_UTTERANCES).round().astype(int))]
+    embeddings, _ = embed_on_ranks(comm, setup.embedder, setup.corpus, sample, config.train.check_frames)
+    weights["embedding.mean"] = embeddings.sum(0, dtype=np.float64) / max(len(embeddings), 1)
+    method = config.scoring.method or ("dplda" if config.loss.dplda.weight else "cosine")
+    model = StoredModel(
+        config.model, setup.corpus.frontend, weights, setup.state.classes, method, config.loss, steps[-1]
+    )
+    with comm.together():
+        if comm.rank == 0:
+            write_model(folder.path / "model", model)
+        folder.finish(config, setup.state.step)
+    source = f"step {steps[0]}" if len(steps) == 1 else f"the mean of steps {', '.join(map(str, steps))}"
+    log.info("Done. The model, from %s, is in %s.", source, folder.path / "model")

@@ -1,0 +1,32 @@
+"""What a run must remember beside its arrays. It is the `state` of a checkpoint."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass
+class RunState:
+    config: dict[str, Any]
+    digests: dict[str, str | None]
+    """Of the content of each source of data, by its config key."""
+    frontend: dict[str, Any]
+    classes: list[str]
+    precision: str
+    threads: int
+    schedule_steps: int
+    step: int = 0
+    regular: list[int] = field(default_factory=list)
+    """The last checkpoints that train.checkpoint_every asked for. Rollback and averaging use only these,
+    so that the checkpoint of an interruption changes nothing."""
+    best_step: int | None = None
+    best_loss: float | None = None
+    stale_checks: int = 0
+    rate_factor: float = 1.0
+    """Halved by every plateau and every rollback."""
+    converged: bool = False
+    skips_in_a_row: int = 0
+    rollbacks: int = 0
+
+    @property
+    def protected(self) -> set[int]:
+        return {*self.regular, *([] if self.best_step is None else [self.best_step])}

@@ -1,0 +1,76 @@
+"""Put a synchronous job together, and run it."""
+
+import itertools
+import logging
+from contextlib import closing
+
+import tensorflow as tf
+
+from mpitrain.comm import Comm
+from mpitrain.data.loader import Loader
+from mpitrain.optim.rules import frozen_groups
+from mpitrain.parallel.blocks import Blocks
+from mpitrain.parallel.root import Root
+from mpitrain.parallel.sharded import Sharded
+from mpitrain.parallel.strategy import Strategy, TrainedState
+from mpitrain.parameters import Weights
+from mpitrain.timers import Timers
+from mpitrain.training.folder import RunFolder
+from mpitrain.training.loop import Loop
+from mpitrain.training.result import write_result
+from mpitrain.training.setup import Setup
+from mpitrain.training.stopping import StopRequests
+from mpitrain.training.timing_log import TimingLog
+
+log = logging.getLogger(__name__)
+
+STRATEGIES = {"root": Root, "sharded": Sharded}
+
+
+def describe(setup: Setup, comm: Comm, residency: str) -> dict[str, object]:
+    """Log what is about to run. Returns the facts that the timing report needs."""
+    config, state, network = setup.config, setup.state, setup.network
+    device = "gpu" if tf.config.get_visible_devices("GPU") else "cpu"
+    log.info(
+        "%s: %s parameters, %s on the %s. %s utterances, %s classes. Ranks: %d (%s), threads a rank: %d.",
+        *(config.model.name, f"{network.layout.trained_size:,}", state.precision, device.upper()),
+        *(f"{len(setup.planner.usable):,}", f"{len(state.classes):,}"),
+        *(comm.size, config.parallel.strategy, state.threads),
+    )
+    if state.step:
+        log.info("Going on from step %d.", state.step)
+    return {
+        "strategy": config.parallel.strategy,
+        "residency": residency,
+        "batch_size": config.batch.size,
+        "group": config.batch.group,
+        "parameters": network.layout.trained_size + setup.objective.layout.trained_size,
+        "network_parameters": network.layout.trained_size,
+        "embedding_dim": network.dim,
+        "threads": state.threads,
+        "precision": state.precision,
+        "device": device,
+    }
+
+
+def train_synchronously(
+    setup: Setup, comm: Comm, folder: RunFolder, stop_requests: StopRequests, arrays: Weights
+) -> None:
+    config, state, network, timers = setup.config, setup.state, setup.network, Timers()
+    with closing(Loader(setup.corpus, setup.planner, config, comm)) as loader:
+        folder.begin(config, state.step)
+        frozen = frozen_groups(config.optim)
+        blocks = Blocks(comm, timers, config.batch, network, loader.features, state.precision, frozen)
+        trained = TrainedState(network.layout, setup.objective.layout, config.optim)
+        kind = STRATEGIES[config.parallel.strategy]
+        strategy: Strategy = kind(comm, timers, config.optim, blocks, setup.objective, trained)
+        strategy.load_state(arrays)
+        arrays.clear()
+        timing = TimingLog(comm, timers, folder.path, describe(setup, comm, loader.residency))
+        if idle := blocks.counts.count(0):
+            log.warning("%d of the ranks have no rows. Raise batch.size, or start fewer ranks.", idle)
+        plans = map(setup.planner.plan, itertools.count(state.step + 1))
+        loop = Loop(setup, comm, timers, strategy, folder, stop_requests, timing)
+        loop.run(loader.batches(plans, blocks.rows_to_load))
+    timing.report()
+    write_result(setup, comm, folder)

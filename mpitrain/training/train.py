@@ -1,0 +1,103 @@
+"""`mpitrain train`: take the run directory, find where the run stands, and train."""
+
+import importlib.metadata
+import logging
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from mpitrain import __version__
+from mpitrain.comm import Comm
+from mpitrain.config.schema import Config
+from mpitrain.errors import InputError
+from mpitrain.inference.folder import StoredModel, read_model
+from mpitrain.parallel.watchdog import Watchdog
+from mpitrain.parameters import Weights
+from mpitrain.pulse import pulse
+from mpitrain.runtime import default_threads, start_tensorflow
+from mpitrain.training import resume
+from mpitrain.training.folder import RunFolder
+from mpitrain.training.state import RunState
+from mpitrain.training.stopping import StopRequests
+
+log = logging.getLogger(__name__)
+
+
+def _versions() -> dict[str, str]:
+    versions = {"the version of mpitrain": __version__}
+    for package in "numpy", "tensorflow":
+        with suppress(importlib.metadata.PackageNotFoundError):
+            versions[f"the version of {package}"] = importlib.metadata.version(package)
+    return versions
+
+
+def _inherit(config: Config, earlier: RunState | None) -> tuple[Config, StoredModel | None]:
+    """With train.init, a config that has no `model` or `features` section takes that model's."""
+    if not config.train.init:
+        return config, None
+    if earlier and earlier.step:
+        first, init = Config.model_validate(earlier.config), None
+        sections = {"model": first.model, "features": first.features}
+    else:
+        init = read_model(config.train.init, allow_code=config.model.is_custom)
+        sections = {"model": init.model, "features": init.frontend.settings}
+        if "features" in config.model_fields_set and not init.frontend.external:
+            theirs = init.frontend.settings.model_dump()
+            for key in config.features.model_fields_set - {"dither", "kaldi_conf"}:
+                if config.features.model_dump()[key] != theirs[key]:
+                    raise InputError(
+                        f"features.{key}: {config.train.init} was trained with {theirs[key]}. Remove the key: "
+                        "a model keeps its front end."
+                    )
+    inherited = {name: section for name, section in sections.items() if name not in config.model_fields_set}
+    return config.model_copy(update=inherited), init
+
+
+def _find_checkpoint(folder: RunFolder, comm: Comm) -> tuple[RunState | None, Weights]:
+    checkpoint = None
+    with comm.together():
+        if comm.rank == 0:
+            checkpoint = folder.latest()
+    state = comm.share(checkpoint and checkpoint.state)
+    return state and RunState(**state), checkpoint.arrays if checkpoint else {}
+
+
+def train(config: Config, comm: Comm) -> None:
+    resume.require_agreement(comm, _versions() | config.model_dump(mode="json"))
+    with ExitStack() as stack:
+        run_dir = Path(config.run_dir)
+        stop_requests = stack.enter_context(StopRequests(run_dir, config.train.time_limit, comm.rank))
+        if comm.rank == 0 and not run_dir.exists():
+            stack.callback(_remove_if_empty, run_dir)
+        folder = RunFolder(config, comm, stack)
+        stack.enter_context(Watchdog(comm, run_dir, config.parallel.timeout))
+        earlier, arrays = _find_checkpoint(folder, comm)
+        with comm.together():
+            config, init = _inherit(config, earlier)
+        if earlier and earlier.step:
+            resume.refuse_changes(earlier, config)
+        elif earlier and resume.changes(earlier, config):
+            earlier = None  # Nothing was learnt yet, so this is simply another run.
+
+        available = min(comm.collect(default_threads(comm)))
+        threads = config.parallel.threads or (earlier.threads if earlier else available)
+        if threads > available and not config.parallel.threads:
+            log.warning(
+                "keeping this run's %d threads a rank, on fewer cores. parallel.threads changes it.", threads
+            )
+        start_tensorflow(comm, threads)
+        with pulse.long_job():
+            from mpitrain.training.setup import set_up
+            from mpitrain.training.synchronous import train_synchronously
+
+        setup, arrays = set_up(config, comm, threads, earlier, arrays, init)
+        state = setup.state
+        if state.step and (state.step >= setup.steps or state.converged):
+            if comm.share(comm.rank == 0 and folder.is_done(config, state.step)):
+                log.info("%s is done, at step %d. Nothing has changed.", run_dir, state.step)
+                return
+        train_synchronously(setup, comm, folder, stop_requests, arrays)
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
