@@ -103,8 +103,9 @@ def _plain_blanks(text: str, path: Path) -> str:
     """Turn the tabs and no-break spaces that lay a file out into the spaces that YAML wants."""
     lines, indented_with = [], set()
     for number, line in enumerate(re.split("\r*\n|\r", text.rstrip("\x1a")), 1):
-        content = line.lstrip(" \t\u00a0")
-        indent = line[: len(line) - len(content)].replace("\u00a0", " ")
+        # A config that was pasted from Markdown may still have its fences.
+        content = "" if re.fullmatch(r"```\w*\s*", line) else line.lstrip(" \t\u00a0")
+        indent = line[: len(line) - len(content)].replace("\u00a0", " ") if content else ""
         if content and not content.startswith("#"):
             indented_with |= set(indent)
             if len(indented_with) > 1:

@@ -54,6 +54,7 @@ FORMS = {
     "no-break spaces": CLEAN.replace(" ", "\u00a0"),
     "end-of-file mark": CLEAN + "\x1a",
     "document marks": f"---\n{CLEAN}---\n",
+    "markdown fence": f"```yaml\n{CLEAN}```\n",
     "exponent": CLEAN.replace("0.001", "1e-3").replace("32", "3.2E1"),
     "leading zero": CLEAN.replace("32", "032"),
     "quoted": CLEAN.replace("0.001", "'1e-3'").replace("false", '"No"'),
