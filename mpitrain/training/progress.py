@@ -14,7 +14,8 @@ from typing import Self
 from rich import progress as rich_progress
 from rich.console import Console
 
-from mpitrain.errors import Failure, Stopped
+from mpitrain.ending import ending
+from mpitrain.errors import Failure
 
 log = logging.getLogger(__name__)
 
@@ -86,7 +87,6 @@ class Progress:
         )
 
     def _start_bar(self, console: Console) -> None:
-        terminal = sys.stderr
         self._bar = rich_progress.Progress(
             rich_progress.TextColumn("{task.description}", markup=False),
             rich_progress.BarColumn(bar_width=None),
@@ -104,12 +104,9 @@ class Progress:
         def not_a_step_line(record: logging.LogRecord) -> bool:
             return record.name != __name__
 
-        # rich has replaced sys.stderr with a stream that prints above the bar.
         for handler in logging.getLogger("mpitrain").handlers:
-            if isinstance(handler, logging.StreamHandler) and handler.stream is terminal:
-                handler.setStream(sys.stderr)
+            if not isinstance(handler, logging.FileHandler):
                 handler.addFilter(not_a_step_line)
-                self._cleanup.callback(handler.setStream, terminal)
                 self._cleanup.callback(handler.removeFilter, not_a_step_line)
 
 
@@ -130,12 +127,9 @@ def log_to_file(run_dir: Path) -> Iterator[None]:
         raise Failure(f"{path}: {error.strerror}. Choose a run_dir that you can write to.") from None
     logger = logging.getLogger("mpitrain")
     logger.addHandler(handler)
+    ending.log_file = path
     try:
         yield
-    except Failure as failure:
-        message = str(failure) if isinstance(failure, Stopped) else f"error: {failure}"
-        handler.handle(logging.makeLogRecord({"msg": message}))
-        raise
     finally:
         logger.removeHandler(handler)
         with suppress(OSError):

@@ -7,6 +7,7 @@ from contextlib import suppress
 
 import pytest
 
+from mpitrain.cli.job import run_job
 from mpitrain.errors import InputError
 from mpitrain.training import progress as progress_module
 from mpitrain.training.progress import Progress, log_to_file
@@ -14,7 +15,8 @@ from tests.launch import ROOT
 
 
 @pytest.fixture
-def logged(tmp_path, caplog):
+def logged(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(progress_module.ending, "log_file", None)
     caplog.set_level(logging.INFO, "mpitrain")
     return lambda: (tmp_path / "train.log").read_text().splitlines()
 
@@ -37,23 +39,28 @@ def test_the_log_file_grows_over_jobs_and_holds_the_error(tmp_path, logged):
     with log_to_file(tmp_path):
         log.info("first job")
     log.info("between")
-    with pytest.raises(InputError), log_to_file(tmp_path):
-        raise InputError("x: 100% wrong.")
+
+    def second_job():
+        with log_to_file(tmp_path):
+            raise InputError("x: 100% wrong.")
+
+    assert run_job(second_job, on_ranks=False) == 2
     assert logged() == ["first job", "error: x: 100% wrong."]
 
 
 SCRIPT = """
 import logging, sys
 from mpitrain.training.progress import Progress, log_to_file
+from mpitrain.cli.job import run_job
 log = logging.getLogger("mpitrain")
-log.addHandler(logging.StreamHandler())
-log.setLevel(logging.INFO)
-with log_to_file(sys.argv[1]):
-    with Progress(sys.argv[1], 1, 4, 8, 2) as progress:
-        for step in range(1, 5):
-            progress.update(step, 1.0, 0.5)
-        log.info("speaker [bold]x[/bold] :smile:")
-    log.info("the end")
+def train():
+    with log_to_file(sys.argv[1]):
+        with Progress(sys.argv[1], 1, 4, 8, 2) as progress:
+            for step in range(1, 5):
+                progress.update(step, 1.0, 0.5)
+            log.info("speaker [bold]x[/bold] :smile:")
+        log.info("the end")
+sys.exit(run_job(train, on_ranks=False))
 """
 
 
