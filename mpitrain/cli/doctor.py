@@ -1,0 +1,27 @@
+import argparse
+import json
+import os
+from pathlib import Path
+
+from mpitrain.errors import Failure
+
+TIMEOUT = 180.0
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def run(args: argparse.Namespace) -> None:
+    from mpitrain.comm import world
+    from mpitrain.doctor.examine import examine
+    from mpitrain.doctor.text import format_findings
+    from mpitrain.parallel.watchdog import Watchdog
+
+    comm = world()
+    with Watchdog(comm, Path.cwd() if comm.size > 1 and os.access(".", os.W_OK) else None, TIMEOUT):
+        found = examine(comm)
+    if comm.rank == 0:
+        print(json.dumps(found) if args.json else format_findings(found), flush=True)
+    if found["problems"]:
+        raise Failure(f"the installation has {len(found['problems'])} problem(s).", everywhere=True)

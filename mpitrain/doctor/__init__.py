@@ -1,0 +1,1 @@
+"""`mpitrain doctor`: check the installation, and measure the links between ranks."""
