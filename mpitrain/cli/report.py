@@ -1,0 +1,29 @@
+import argparse
+import logging
+from pathlib import Path
+
+from mpitrain.errors import Failure
+
+log = logging.getLogger(__name__)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("runs", metavar="RUN", type=Path, nargs="+", help="run directories, finished or not")
+    parser.add_argument(
+        "--out", metavar="FILE", type=Path, default=Path("report.html"), help="default: report.html"
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    from mpitrain.report.output import write_output
+    from mpitrain.report.runs import read_runs
+
+    runs = read_runs(args.runs)
+    try:
+        from mpitrain.report.page import SIGNATURE, render
+    except ModuleNotFoundError as error:
+        if (error.name or "").partition(".")[0] not in ("matplotlib", "sklearn"):
+            raise
+        raise Failure("the report needs its extra. Run `pip install matplotlib scikit-learn`.") from None
+    write_output(args.out, render(runs), SIGNATURE)
+    log.info("Wrote %s.", args.out)

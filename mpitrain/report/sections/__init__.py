@@ -1,0 +1,1 @@
+"""The sections of the report, each a function from the runs to HTML. `page.SECTIONS` lists them."""
