@@ -17,11 +17,11 @@ class VadConfig(Section):
     """Drop silent frames. A data directory's vad.scp is applied in any case."""
     threshold: float = 5.5
     """A frame is loud when its log energy exceeds this plus mean_scale times the utterance's mean."""
-    mean_scale: float = Field(0.5, ge=0)
+    mean_scale: float = Field(default=0.5, ge=0)
     """See threshold."""
-    context: int = Field(2, ge=0, le=100)
+    context: int = Field(default=2, ge=0, le=100)
     """Frames on each side that take part in the decision."""
-    proportion: float = Field(0.12, gt=0, lt=1)
+    proportion: float = Field(default=0.12, gt=0, lt=1)
     """A frame is kept when at least this share of those frames is loud."""
 
 
@@ -30,25 +30,25 @@ class FeaturesConfig(Section):
 
     kind: Literal["fbank", "mfcc"] = "fbank"
     """fbank (log mel filterbanks) or mfcc."""
-    sample_rate: int = Field(16000, ge=1000, le=192000)
+    sample_rate: int = Field(default=16000, ge=1000, le=192000)
     """Audio at other rates is resampled to this."""
-    channel: int = Field(0, ge=0)
+    channel: int = Field(default=0, ge=0)
     """The channel to take from audio that has several, counted from 0."""
-    bins: int = Field(80, ge=3, le=512)
+    bins: int = Field(default=80, ge=3, le=512)
     """Mel bins."""
-    cepstra: int | None = Field(None, ge=1)
+    cepstra: int | None = Field(default=None, ge=1)
     """MFCCs to keep; null keeps one for each bin."""
-    lifter: float = Field(22.0, ge=0)
+    lifter: float = Field(default=22.0, ge=0)
     """Cepstral lifter of the MFCCs; 0 is none."""
     use_energy: bool = False
     """Put the frame's log energy first: before the filterbanks, or in place of the first MFCC."""
-    low_hz: float = Field(20.0, ge=0)
+    low_hz: float = Field(default=20.0, ge=0)
     """Lower edge of the first mel bin."""
     high_hz: float = 0.0
     """Upper edge of the last mel bin; 0 or less counts down from half the sample rate."""
-    frame_length_ms: float = Field(25.0, ge=2, le=200)
+    frame_length_ms: float = Field(default=25.0, ge=2, le=200)
     """Length of a frame."""
-    frame_shift_ms: float = Field(10.0, ge=1, le=200)
+    frame_shift_ms: float = Field(default=10.0, ge=1, le=200)
     """Time from one frame to the next."""
     window: Literal["povey", "hamming", "hanning", "blackman", "rectangular"] = "povey"
     """povey, hamming, hanning, blackman or rectangular."""
@@ -62,7 +62,7 @@ class FeaturesConfig(Section):
     """The mfcc.conf or fbank.conf that made the stored features. It stands for the settings above."""
     normalise: Literal["crop", "sliding", "global", "none"] = "crop"
     """crop (subtract each segment's mean), sliding, global (training mean and deviation) or none."""
-    sliding_frames: int = Field(300, ge=2)
+    sliding_frames: int = Field(default=300, ge=2)
     """The centred window of the sliding mean."""
     vad: VadConfig = VadConfig()
     """Voice activity detection."""
@@ -136,11 +136,11 @@ class SpecAugmentConfig(Section):
 
     probability: Probability = 0.0
     """The share of segments that get it."""
-    masks: int = Field(1, ge=1, le=100)
+    masks: int = Field(default=1, ge=1, le=100)
     """Bands in time, and as many in frequency."""
-    max_frames: int = Field(10, ge=0)
+    max_frames: int = Field(default=10, ge=0)
     """The widest band in time."""
-    max_bins: int = Field(8, ge=0)
+    max_bins: int = Field(default=8, ge=0)
     """The widest band in frequency."""
 
 

@@ -89,7 +89,7 @@ def read_kaldi_conf(path: Path, settings: FeaturesConfig) -> FeaturesConfig:
     kind = _kind(path, values, settings.kind)
     defaults = {"kind": kind, "bins": 23} | ({"cepstra": 13, "use_energy": True} if kind == "mfcc" else {})
     try:
-        return FeaturesConfig(**settings.model_dump(include=LATER_SETTINGS) | defaults | values)
+        return FeaturesConfig.model_validate(settings.model_dump(include=LATER_SETTINGS) | defaults | values)
     except ValidationError as error:
         first = error.errors()[0]
         where = places.get(str(first["loc"][0]), path) if first["loc"] else path

@@ -1,0 +1,205 @@
+"""Folders of derived data that all ranks build once and later runs find again.
+
+An entry is built under a private name and renamed when it is whole. It never changes after that, so jobs
+can share it without locks. When its sources change, the next generation is built beside it.
+"""
+
+import fcntl
+import hashlib
+import json
+import os
+import secrets
+import shutil
+import socket
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mpitrain.comm import Comm
+from mpitrain.errors import InputError
+from mpitrain.files import replacing, sync_folder, write_atomically
+from mpitrain.pulse import pulse
+
+FORMAT = 1
+MANIFEST = "entry.json"
+
+
+def cache_root(setting: str | Path | None) -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "mpitrain"
+    return Path(os.path.abspath(os.path.expanduser(setting or default)))
+
+
+def stamp(paths: Iterable[str | Path]) -> str:
+    """A hash that changes when any of the files is written, replaced, created or removed."""
+    digest = hashlib.sha256()
+    for path in paths:
+        try:
+            status = os.stat(path)
+            digest.update(b"%d %d %d;" % (status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+        except (OSError, ValueError):
+            digest.update(b"absent;")
+        pulse.beat()
+    return digest.hexdigest()
+
+
+class Texts:
+    """A column of strings in two arrays."""
+
+    def __init__(self, data: np.ndarray, bounds: np.ndarray) -> None:
+        self.data, self._bounds = data, bounds
+
+    def __len__(self) -> int:
+        return len(self._bounds) - 1
+
+    def __getitem__(self, i: int) -> str:
+        part = self.data[self._bounds[i] : self._bounds[i + 1]]
+        return part.tobytes().decode(errors="surrogateescape")
+
+    def __iter__(self) -> Iterator[str]:
+        return map(self.__getitem__, range(len(self)))
+
+
+class Entry:
+    """A folder of memory-mapped arrays and other files, with JSON facts about them."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    @cached_property
+    def facts(self) -> dict[str, Any]:
+        return json.loads((self.folder / MANIFEST).read_bytes())["facts"]
+
+    def has(self, name: str) -> bool:
+        return (self.folder / f"{name}.npy").exists()
+
+    def array(self, name: str) -> np.ndarray:
+        return np.asarray(np.load(self.folder / f"{name}.npy", mmap_mode="r"))
+
+    def save(self, name: str, array: np.ndarray) -> None:
+        with replacing(self.folder / f"{name}.npy") as file:
+            np.save(file, array)
+
+    def texts(self, name: str) -> Texts:
+        return Texts(self.array(name), self.array(f"{name}.bounds"))
+
+    def save_texts(self, name: str, texts: Iterable[str]) -> None:
+        data, lengths, remaining = bytearray(), [np.zeros(1, np.int32)], iter(texts)
+        while block := [text.encode(errors="surrogateescape") for text in islice(remaining, 2**16)]:
+            data += b"".join(block)
+            lengths.append(np.fromiter(map(len, block), np.int32))
+            pulse.beat()
+        self.save(name, np.frombuffer(data, np.uint8))
+        self.save(f"{name}.bounds", np.cumsum(np.concatenate(lengths), dtype=np.int64))
+
+    def seal(self, facts: dict[str, Any]) -> None:
+        sizes = {file.name: file.stat().st_size for file in self.folder.iterdir()}
+        write_atomically(
+            self.folder / MANIFEST, json.dumps({"format": FORMAT, "sizes": sizes, "facts": facts})
+        )
+        sync_folder(self.folder)
+
+    def is_whole(self) -> bool:
+        """Scratch file systems purge old files one by one."""
+        try:
+            sizes = json.loads((self.folder / MANIFEST).read_bytes())["sizes"]
+            return all((self.folder / name).stat().st_size == size for name, size in sizes.items())
+        except (OSError, ValueError, KeyError, TypeError):
+            return False
+
+
+def _remove_abandoned(parent: Path, prefix: str) -> None:
+    """Remove what killed jobs of this host left. Locks do not reach other hosts on every file system."""
+    for folder in parent.glob(f"{prefix}*.partial"):
+        with suppress(OSError), open(folder / ".owner", "r+b") as owner:
+            fcntl.flock(owner, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            shutil.rmtree(folder)
+
+
+@contextmanager
+def _private_folder(parent: Path) -> Iterator[Path]:
+    prefix = f".mpitrain.{socket.gethostname()}."
+    folder = parent / f"{prefix}{secrets.token_hex(8)}.partial"
+    folder.mkdir(parents=True)
+    try:
+        with open(folder / ".claim", "wb") as owner:
+            with suppress(OSError):
+                fcntl.flock(owner, fcntl.LOCK_EX)
+            os.rename(folder / ".claim", folder / ".owner")
+            _remove_abandoned(parent, prefix)
+            yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
+def staging(parent: Path, comm: Comm, advice: str) -> Iterator[Path]:
+    """An empty folder for all ranks to fill and rank 0 to rename. Otherwise it is removed. Collective."""
+    with ExitStack() as stack:
+        name = None
+        with comm.together():
+            if comm.rank == 0:
+                try:
+                    name = str(stack.enter_context(_private_folder(parent)) / "new")
+                    os.mkdir(name)
+                except OSError as error:
+                    raise InputError(f"{parent}: cannot write here ({error.strerror}). {advice}") from None
+        folder = Path(comm.share(name))
+        _require_visible(folder, comm, advice)
+        yield folder
+
+
+def _require_visible(folder: Path, comm: Comm, advice: str) -> None:
+    with comm.together():
+        if not folder.is_dir():
+            # Listing the parent makes an NFS client look again.
+            with suppress(OSError):
+                os.listdir(folder.parent)
+            if not folder.is_dir():
+                raise InputError(f"{folder}: this is not on a file system that all ranks share. {advice}")
+
+
+def _generations(root: Path, name: str) -> Sequence[int]:
+    suffixes = (folder.suffix[1:] for folder in root.glob(f"{name}.*"))
+    return [int(suffix) for suffix in suffixes if suffix.isdecimal()]
+
+
+def cached(
+    root: Path,
+    kind: str,
+    key: object,
+    comm: Comm,
+    build: Callable[[Entry], dict[str, Any]],
+    is_current: Callable[[Entry], bool],
+) -> Entry:
+    """The entry for rank 0's JSON `key`. Collective, and so is `build`, which returns rank 0's facts."""
+    advice = "Set data.cache_dir or XDG_CACHE_HOME to a folder that all ranks can write."
+    found = None
+    with comm.together():
+        if comm.rank == 0:
+            text = json.dumps([FORMAT, key], sort_keys=True)
+            name = f"{kind}-{hashlib.sha256(text.encode()).hexdigest()[:24]}"
+            newest = max(_generations(root, name), default=0)
+            entry = Entry(root / f"{name}.{newest}")
+            reusable = entry.is_whole() and is_current(entry)
+            found = [str(entry.folder if reusable else root / f"{name}.{newest + 1}"), reusable]
+    path, reusable = comm.share(found)
+    if not reusable:
+        with staging(root, comm, advice) as folder:
+            facts = build(Entry(folder))
+            comm.barrier()
+            if comm.rank == 0:
+                Entry(folder).seal(facts)
+                try:
+                    os.rename(folder, path)
+                except OSError:
+                    # Another job was quicker, and its entry is as good as ours.
+                    if not Entry(Path(path)).is_whole():
+                        raise
+        comm.barrier()
+    _require_visible(Path(path), comm, advice)
+    return Entry(Path(path))

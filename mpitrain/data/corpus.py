@@ -1,0 +1,280 @@
+"""A data directory as numbered utterances, each with a speaker and features."""
+
+import logging
+from dataclasses import replace
+from functools import cached_property, partial
+from pathlib import Path
+
+import numpy as np
+
+from mpitrain.comm import Comm, even_ranges
+from mpitrain.config.features import AugmentConfig, FeaturesConfig
+from mpitrain.config.schema import DataConfig
+from mpitrain.data import matching, memory
+from mpitrain.data.bad import BadUtterance, Retries
+from mpitrain.data.cache import Entry, cache_root
+from mpitrain.data.columns import StoredLocations
+from mpitrain.data.computed import with_progress
+from mpitrain.data.index import Request, open_index
+from mpitrain.errors import InputError
+from mpitrain.frontend.frames import centre, select_frames, span_needed
+from mpitrain.frontend.record import RECORD_NAME, FrontEnd
+from mpitrain.kaldi.archive import Location, matrix_info, read_matrix
+from mpitrain.pulse import pulse
+from mpitrain.runtime import start_tensorflow
+
+log = logging.getLogger(__name__)
+
+STATISTICS_UTTERANCES = 4000
+NOT_FINITE = "its features hold NaN or infinity. Compute them again."
+
+
+class UnreadableUtterance(InputError):
+    def __init__(self, place: Path, name: str, reason: str) -> None:
+        super().__init__(f"{place}: {name!r}: {reason}")
+        self.problem = BadUtterance(name, reason)
+
+
+class Corpus:
+    """Utterances are numbered in the order of their ids. The columns are read-only and shared by ranks."""
+
+    def __init__(self, path: Path, index: Entry, frontend: FrontEnd) -> None:
+        self.path, self.index, self.frontend = path, index, frontend
+        self.digest: str = index.facts["digest"]
+        self.labels = index.array("labels")
+        self.frames = index.array("frames")
+        """After VAD; 0 for an utterance that cannot be used."""
+        self.originals = index.array("originals")
+        self.recordings = index.array("recordings")
+        self._ids, self._rows = index.texts("ids"), index.array("rows")
+        self._feats = StoredLocations(index, "feats")
+        self._voiced = (index.array("voiced"), index.array("voiced.starts")) if index.has("voiced") else None
+        self._failed: dict[int, str] = dict(index.facts["failed"])
+        self._retries = Retries(wait_for_missing=True)
+        self._resident: np.ndarray | None = None
+
+    def __len__(self) -> int:
+        return len(self.frames)
+
+    def id(self, i: int) -> str:
+        return self._ids[i]
+
+    @cached_property
+    def speakers(self) -> list[str]:
+        """Sorted. Without utt2spk there are none, and each utterance has a label of its own."""
+        return list(self.index.texts("speakers"))
+
+    @property
+    def bytes(self) -> int:
+        return 4 * self.frontend.dim * int(self.frames.sum(dtype=np.int64))
+
+    @cached_property
+    def unusable(self) -> list[BadUtterance]:
+        return [self.why_unusable(i) for i in np.flatnonzero(self.frames == 0).tolist()]
+
+    @cached_property
+    def offsets(self) -> np.ndarray:
+        """Where each utterance starts, and the last ends, when all frames are held in one array."""
+        return np.concatenate([[0], np.cumsum(self.frames, dtype=np.int64)])
+
+    def why_unusable(self, i: int) -> BadUtterance:
+        if i in self._failed:
+            return BadUtterance(self.id(i), self._failed[i])
+        reason = (
+            "the VAD finds no speech in it." if self._rows[i] else "it is empty, or shorter than a frame."
+        )
+        return BadUtterance(self.id(i), reason, damaged=False)
+
+    def unreadable(self, i: int, reason: str) -> UnreadableUtterance:
+        return UnreadableUtterance(self.path, self.id(i), reason)
+
+    def voiced(self, i: int) -> np.ndarray | None:
+        """A boolean for each frame before VAD, or None when all are kept."""
+        if self._voiced is None:
+            return None
+        bits, starts = self._voiced
+        return np.unpackbits(bits[starts[i] : starts[i + 1]], count=self._rows[i]).view(bool)
+
+    def times(self, i: int) -> np.ndarray:
+        """The number that each kept frame had before VAD."""
+        voiced = self.voiced(i)
+        return np.arange(self._rows[i]) if voiced is None else np.flatnonzero(voiced)
+
+    def hold(self, comm: Comm) -> None:
+        """Load all frames into one array for each machine, and serve them from there. Collective."""
+        offsets, unreadable = self.offsets, []
+        frames = comm.shared_array((int(offsets[-1]), self.frontend.dim), np.float32)
+        for i in with_progress(even_ranges(len(self), comm.local_size)[comm.local_rank], "Loading"):
+            try:
+                if self.frames[i]:
+                    frames[offsets[i] : offsets[i + 1]] = self.unchecked(i)
+            except UnreadableUtterance as error:
+                unreadable.append((i, error.problem.reason))
+        self._failed.update(item for part in comm.collect(unreadable) for item in part)
+        frames.flags.writeable = False
+        self._resident = frames
+
+    def _read_rows(self, location: Location, total: int, first: int, stop: int) -> np.ndarray:
+        if not self.index.facts["verified"] and (rows := matrix_info(location).rows) != total:
+            raise InputError(f"{location}: it has {rows:,} frames, not {total:,}. Correct utt2num_frames.")
+        span = read_matrix(location, first, stop)
+        if span.shape != (stop - first, self.frontend.dim):
+            raise InputError(
+                f"{location}: {len(span):,} frames of {span.shape[1]} dimensions are there, but "
+                f"{stop - first:,} of {self.frontend.dim} are expected. Write the features again."
+            )
+        return span
+
+    def unchecked(self, i: int, start: int = 0, stop: int | None = None) -> np.ndarray:
+        """Frames [start, stop) after VAD, with sliding or global normalisation. They may hold NaN."""
+        if i in self._failed or not self.frames[i]:
+            raise self.unreadable(i, self.why_unusable(i).reason)
+        if self._resident is not None:
+            return self._resident[self.offsets[i] : self.offsets[i + 1]][start:stop]
+        location, total, times = self._feats[i], self._rows.item(i), self.times(i)[start:stop]
+        if not len(times):
+            return np.zeros((0, self.frontend.dim), np.float32)
+        read = partial(self._read_rows, location, total, *span_needed(self.frontend, times, total))
+        try:
+            span = self._retries(location.path, read)
+        except InputError as error:
+            raise self.unreadable(i, str(error)) from None
+        return select_frames(self.frontend, span, times, total)
+
+    def crop(self, i: int, start: int = 0, stop: int | None = None) -> np.ndarray:
+        """As `unchecked`, but finite. The result may be read-only."""
+        values = self.unchecked(i, start, stop)
+        if not np.isfinite(values).all():
+            raise self.unreadable(i, NOT_FINITE)
+        return values
+
+    def features(self, i: int, start: int = 0, stop: int | None = None) -> np.ndarray:
+        """Frames [start, stop) as the network takes them: float32 [T, dim]."""
+        return centre(self.frontend, self.crop(i, start, stop))
+
+
+def open_corpus(
+    path: str | Path,
+    data: DataConfig,
+    comm: Comm,
+    *,
+    features: FeaturesConfig | None = None,
+    frontend: FrontEnd | None = None,
+    augment: AugmentConfig | None = None,
+    need_speakers: bool = True,
+) -> Corpus:
+    """Open a training set by `features` and `augment`, or data that must fit a `frontend`. Collective."""
+    request = Request(Path(path), data.allow_commands, need_speakers)
+    root = cache_root(data.cache_dir)
+    if frontend is not None:
+        corpus = _open_for_model(request, frontend, root, comm)
+        # Whole utterances are padded into batches on the host, so `device` holds these there too.
+        if data.residency in ("host", "device"):
+            memory.require_room(corpus.path, corpus.bytes, memory.shared_room(comm), "each machine's memory")
+            corpus.hold(comm)
+        return corpus
+    from_audio = augment is not None and augment.needs_audio
+    corpus = _open_for_training(request, features or FeaturesConfig(), from_audio, root, comm)
+    if corpus.frontend.settings.normalise == "global":
+        with comm.together():
+            statistics = None if comm.rank else _statistics(corpus)
+        mean, deviation = map(tuple, comm.share(statistics))
+        corpus.frontend = replace(corpus.frontend, mean=mean, deviation=deviation)
+    return corpus
+
+
+def _tables(path: Path, comm: Comm) -> set[str]:
+    """Rank 0's view, so that all ranks take the same way."""
+    names = ("feats.scp", "wav.scp", "vad.scp")
+    return set(comm.share([name for name in names if path.is_dir() and (path / name).exists()]))
+
+
+def _index(request: Request, root: Path, comm: Comm) -> Entry:
+    index = open_index(request, root, comm)
+    if not index.array("frames").any():
+        name, reason, _ = Corpus(request.path, index, FrontEnd()).why_unusable(0)
+        raise InputError(f"{request.path}: no utterance can be used. {name!r}: {reason}", everywhere=True)
+    return index
+
+
+def _open_for_training(
+    request: Request, settings: FeaturesConfig, from_audio: bool, root: Path, comm: Comm
+) -> Corpus:
+    path, tables = request.path, _tables(request.path, comm)
+    with comm.together():
+        settings, recorded = matching.training_settings(path, settings)
+        if from_audio and "feats.scp" in tables and "wav.scp" not in tables:
+            raise InputError(
+                f"{path}: there is no wav.scp, and speed, noise and reverberation need the audio. "
+                "Add one, or augment with augment.specaugment only."
+            )
+    if "vad.scp" in tables:
+        settings = settings.model_copy(update={"vad": settings.vad.model_copy(update={"enabled": True})})
+    frontend, conf = FrontEnd(settings), settings.kaldi_conf
+    if from_audio or "feats.scp" not in tables:
+        return Corpus(path, _index(replace(request, compute=frontend), root, comm), frontend)
+
+    vad = settings.vad if settings.vad.enabled and "vad.scp" not in tables else None
+    if vad and not ((recorded or conf) and frontend.stores_energy):
+        raise InputError(
+            f"{path}: features.vad needs a vad.scp here, since these features hold no known energy. "
+            "Add one, or run `mpitrain features` with features.vad.enabled=true.",
+            everywhere=True,
+        )
+    index = _index(replace(request, vad=vad, sample_audio=conf is not None), root, comm)
+    external = not recorded and conf is None
+    if conf is not None:
+        start_tensorflow(comm)
+    with comm.together():
+        if recorded:
+            matching.require_dimension(path, index.facts["dim"], frontend.dim, f"{RECORD_NAME} says")
+        elif conf is not None and comm.rank == 0:
+            external = matching.check_kaldi_conf(path, index, frontend).external
+            if "vad.scp" in tables and not external:
+                matching.check_vad(path, index, frontend)
+        elif conf is None:
+            log.info("%s has no record of its front end, so the model will take stored features only.", path)
+    return Corpus(path, index, FrontEnd(settings, index.facts["dim"] if comm.share(external) else None))
+
+
+def _open_for_model(request: Request, frontend: FrontEnd, root: Path, comm: Comm) -> Corpus:
+    path, tables = request.path, _tables(request.path, comm)
+    stored = "feats.scp" in tables
+    with comm.together():
+        if tables and not stored:
+            frontend.require_audio(path)
+        recorded = stored and matching.require_record_fits(path, frontend)
+    vad = frontend.settings.vad if frontend.settings.vad.enabled and "vad.scp" not in tables else None
+    if stored and vad and not frontend.stores_energy:
+        vad, stored = None, frontend.external or "wav.scp" not in tables
+        if stored:
+            log.warning("the model was trained with VAD, but %s has no vad.scp: all frames are used.", path)
+    if not stored:
+        return Corpus(path, _index(replace(request, compute=frontend), root, comm), frontend)
+    compare = "wav.scp" in tables and not recorded and not frontend.external
+    index = _index(replace(request, vad=vad, sample_audio=compare), root, comm)
+    if compare:
+        start_tensorflow(comm)
+    with comm.together():
+        matching.require_dimension(path, index.facts["dim"], frontend.dim, "the model takes")
+        if compare and comm.rank == 0 and (mismatch := matching.compare_with_audio(index, frontend)):
+            log.warning(
+                "%s does not seem to come from the model's front end: %s.", path / "feats.scp", mismatch
+            )
+    return Corpus(path, index, frontend)
+
+
+def _statistics(corpus: Corpus) -> list[list[float]]:
+    """Mean and deviation of the voiced frames, from evenly spread utterances."""
+    usable = np.flatnonzero(corpus.frames)
+    count, (total, squares) = 0, np.zeros((2, corpus.frontend.dim))
+    for i in usable[:: -(-len(usable) // STATISTICS_UTTERANCES)].tolist():
+        pulse.beat()
+        try:
+            values = corpus.crop(i, 0, 10_000).astype(np.float64)
+        except UnreadableUtterance:
+            continue
+        count, total, squares = count + len(values), total + values.sum(0), squares + np.square(values).sum(0)
+    mean = total / max(count, 1)
+    variance = squares / max(count, 1) - mean**2
+    return [mean.tolist(), np.sqrt(np.where(variance > 1e-8, variance, 1)).tolist()]

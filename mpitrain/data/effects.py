@@ -1,0 +1,49 @@
+"""The plan's draws for augmentation: which rows get what."""
+
+import numpy as np
+
+from mpitrain.config.features import AugmentConfig
+
+NOISES = ("noise", "music", "babble")
+EFFECTS = np.dtype([("seed", "u8"), ("reverb", "?"), *((name, "f4") for name in NOISES)])
+"""Each noise's signal-to-noise ratio, infinite for none. The seed picks the sounds and the room."""
+
+
+def draw_effects(augment: AugmentConfig, rows: int, random: np.random.Generator) -> np.ndarray | None:
+    parts = [getattr(augment, name) for name in NOISES]
+    if not augment.reverb.probability and not any(part.probability for part in parts):
+        return None
+    effects = np.zeros(rows, EFFECTS)
+    effects["seed"] = random.integers(2**63, size=rows)
+    effects["reverb"] = random.random(rows) < augment.reverb.probability
+    for name, part in zip(NOISES, parts, strict=True):
+        chosen = random.random(rows) < part.probability
+        effects[name] = np.where(chosen, random.uniform(part.snr[0], part.snr[1], rows), np.inf)
+    return effects
+
+
+def is_audible(effect: np.void) -> bool:
+    _, reverb, *ratios = effect.item()
+    return bool(reverb or min(ratios) < np.inf)
+
+
+def draw_masks(
+    augment: AugmentConfig, rows: int, shape: tuple[int, int], random: np.random.Generator
+) -> np.ndarray | None:
+    """Bands of frames and of bins, [rows, 2, masks, 2]. One band covers half of its axis at most."""
+    settings = augment.specaugment
+    if not settings.probability:
+        return None
+    sizes = np.array(shape)[:, None]
+    widest = np.minimum([[settings.max_frames], [settings.max_bins]], sizes // 2)
+    widths = random.integers(widest + 1, size=(rows, 2, settings.masks))
+    widths *= (random.random(rows) < settings.probability)[:, None, None]
+    firsts = random.integers(sizes - widths + 1)
+    return np.stack([firsts, firsts + widths], axis=3)
+
+
+def kept(bands: np.ndarray, size: int) -> np.ndarray:
+    """0 inside any band and 1 elsewhere.  [rows, masks, 2] → float32 [rows, size]"""
+    places = np.arange(size)
+    inside = (places >= bands[:, :, :1]) & (places < bands[:, :, 1:])
+    return np.asarray(~inside.any(axis=1), np.float32)

@@ -1,0 +1,275 @@
+"""The corpus index: where each utterance's features are, how many frames it has, and which are voiced.
+
+Rank 0 turns the tables into arrays, all ranks look at their share of the archives, and the result is
+a cache entry.
+"""
+
+import hashlib
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mpitrain.comm import Comm, even_ranges
+from mpitrain.config.features import VadConfig
+from mpitrain.data.bad import Retries
+from mpitrain.data.cache import Entry, cached, stamp
+from mpitrain.data.columns import StoredLocations, save_identities, save_locations
+from mpitrain.data.computed import archive_name, cached_features, files_behind, recovered, with_progress
+from mpitrain.errors import InputError
+from mpitrain.frontend.frames import energy_vad
+from mpitrain.frontend.record import FrontEnd, spectral_settings
+from mpitrain.kaldi.archive import Location, matrix_info, matrix_shapes, read_matrix, read_vector
+from mpitrain.kaldi.datadir import TABLES, DataDir, read_data_dir
+from mpitrain.kaldi.locations import Locations
+
+HEADERS_CHECKED = 50_000
+"""Of a larger set with utt2num_frames, only so many headers are read while they all agree with it."""
+AUDIO_SAMPLES = 5
+FINGERPRINTED = 16
+
+
+@dataclass(frozen=True)
+class Request:
+    """Everything but the files that an index depends on."""
+
+    path: Path
+    allow_commands: bool
+    need_speakers: bool
+    compute: FrontEnd | None = None
+    """Take the audio through this front end, instead of reading feats.scp."""
+    vad: VadConfig | None = None
+    """Without a vad.scp, decide on the first column of the stored features."""
+    sample_audio: bool = False
+    """Note the audio of a few utterances, to compare their stored features with."""
+
+    def key(self) -> list[Any]:
+        settings = self.compute and self.compute.settings
+        return [
+            [os.path.realpath(self.path), os.getcwd(), stamp(self.path / name for name in TABLES)],
+            [self.allow_commands, self.sample_audio, self.vad and self.vad.model_dump()],
+            settings and [spectral_settings(settings), settings.channel, settings.vad.model_dump()],
+        ]
+
+
+def open_index(request: Request, root: Path, comm: Comm) -> Entry:
+    """Collective."""
+
+    def is_current(entry: Entry) -> bool:
+        facts = entry.facts
+        if stamp(entry.texts("sources")) != facts["stamp"] or recovered(facts):
+            return False
+        if request.compute and not Entry(Path(facts["computed"])).is_whole():
+            return False
+        if request.need_speakers and not facts["has_speakers"]:
+            return False
+        feats = StoredLocations(entry, "feats")
+        return not any(_readable(feats[i]) for i in facts["retry_stored"])
+
+    return cached(root, "index", request.key(), comm, partial(_build, request, root, comm), is_current)
+
+
+def _readable(location: Location) -> bool:
+    return bool(matrix_shapes([location])[0, 0] >= 0)
+
+
+def _build(request: Request, root: Path, comm: Comm, entry: Entry) -> dict[str, Any]:
+    facts = comm.share(_save_tables(request, root, comm, entry))
+    feats = StoredLocations(entry, "feats")
+    failed = dict(facts["failed"])
+    rows, facts["dim"], facts["verified"] = _count_rows(request, entry, feats, failed, comm)
+    facts["retry_stored"] = [] if request.compute else sorted(failed)[:: len(failed) // 3 + 1]
+    frames = (
+        _apply_vad(request, entry, feats, rows, failed, comm)
+        if entry.has("vad.files") or request.vad
+        else rows
+    )
+    with comm.together():
+        if comm.rank == 0:
+            entry.save("rows", rows)
+            entry.save("frames", frames)
+            facts["failed"] = sorted(failed.items())
+            facts["digest"] = _digest(entry, feats, computed=request.compute is not None)
+    return facts
+
+
+def _save_tables(request: Request, root: Path, comm: Comm, entry: Entry) -> dict[str, Any]:
+    data = None
+    facts: dict[str, Any] = {"failed": []}
+    with comm.together():
+        if comm.rank == 0 or request.compute:
+            data = read_data_dir(request.path, request.allow_commands, request.need_speakers)
+        if comm.rank == 0 and data is not None:
+            entry.save_texts("sources", (path for path, _ in groupby(_sources(data, request))))
+            facts |= {"stamp": stamp(entry.texts("sources")), "has_speakers": data.speakers is not None}
+    if data is None:
+        return facts
+    feats, vad, stated = data.feats, data.vad, data.num_frames
+    if request.compute:
+        computed = cached_features(data, request.compute, root, comm)
+        facts |= computed.facts | {"computed": str(computed.folder)}
+        feats, stated = _written_locations(computed, "feats"), computed.array("written")["frames"]
+        if vad is None and request.compute.settings.vad.enabled:
+            vad = _written_locations(computed, "vad")
+    if comm.rank == 0 and feats is not None:
+        save_identities(entry, data)
+        save_locations(entry, "feats", feats)
+        if vad is not None:
+            save_locations(entry, "vad", vad)
+        if stated is not None:
+            entry.save("stated", stated)
+        if request.sample_audio:
+            facts["audio_samples"], facts["no_audio"] = _audio_samples(data, feats)
+    return facts
+
+
+def _sources(data: DataDir, request: Request) -> Iterator[str]:
+    for column in (data.vad,) if request.compute else (data.feats, data.vad):
+        for path, command in column.files if column else ():
+            yield from files_behind(path, command, data.path)
+    if request.compute:
+        for source in map(data.audio, range(len(data))):
+            yield from files_behind(source.path, source.command, data.path)
+
+
+def _written_locations(computed: Entry, kind: str) -> Locations:
+    written = computed.array("written")
+    column = Locations(len(written))
+    ranks = range(written["rank"].max() + 1)
+    column.files = [(str(computed.folder / archive_name(kind, rank)), False) for rank in ranks]
+    column.file_numbers[:], column.offsets[:] = written["rank"], written[kind]
+    return column
+
+
+def _audio_samples(data: DataDir, feats: Locations) -> tuple[list[Any], str]:
+    """A few utterances with their audio, or the reason why there are none."""
+    spread = range(0, len(data), -(-len(data) // AUDIO_SAMPLES))
+    try:
+        samples = [[i, data.audio(i)] for i in spread if feats[i].rows is None]
+    except InputError as error:
+        return [], str(error)
+    return samples, "" if samples else "the entries of feats.scp are ranges of longer matrices."
+
+
+def _shapes(feats: StoredLocations, chosen: np.ndarray, failed: dict[int, str], comm: Comm) -> np.ndarray:
+    """[len(chosen), 2], with zeros for those that cannot be read. Collective."""
+    shares, retries, mine_failed = even_ranges(len(chosen), comm.size), Retries(wait_for_missing=False), []
+    mine = shares[comm.rank]
+    shapes = matrix_shapes(feats[chosen.item(k)] for k in with_progress(mine, "Index"))
+    for k in np.flatnonzero(shapes[:, 0] < 0):
+        i = chosen.item(mine[k])
+        try:
+            shapes[k] = retries(feats[i].path, partial(matrix_info, feats[i]))
+        except InputError as error:
+            shapes[k] = 0
+            mine_failed.append((i, str(error)))
+    failed.update(item for part in comm.collect(mine_failed) for item in part)
+    return comm.allgather_rows(shapes, [len(share) for share in shares])
+
+
+def _count_rows(
+    request: Request, entry: Entry, feats: StoredLocations, failed: dict[int, str], comm: Comm
+) -> tuple[np.ndarray, int, bool]:
+    """Each utterance's frames before VAD, the dimension, and whether every header was seen."""
+    count = len(feats.file_numbers)
+    if request.compute:
+        return entry.array("stated").copy(), request.compute.dim, True
+    chosen = np.arange(count, dtype=np.int32)
+    if count > HEADERS_CHECKED and entry.has("stated"):
+        firsts = np.unique(feats.file_numbers, return_index=True)[1][:HEADERS_CHECKED]
+        sample = np.union1d(firsts, chosen[:: -(-count // HEADERS_CHECKED)])
+        shapes, stated = _shapes(feats, sample, {}, comm), entry.array("stated")
+        if np.array_equal(shapes[:, 0], stated[sample]):
+            return stated.copy(), _dimension(request, entry, sample, shapes), False
+    shapes = _shapes(feats, chosen, failed, comm)
+    return shapes[:, 0].copy(), _dimension(request, entry, chosen, shapes), True
+
+
+def _dimension(request: Request, entry: Entry, chosen: np.ndarray, shapes: np.ndarray) -> int:
+    filled = shapes[:, 0] > 0
+    chosen, dims = chosen[filled], shapes[filled, 1]
+    if len(dims) and len(odd := np.flatnonzero(dims != dims[0])):
+        ids = entry.texts("ids")
+        raise InputError(
+            f"{request.path / 'feats.scp'}: {ids[chosen[odd[0]]]!r} has {dims[odd[0]]} dimensions, but "
+            f"{ids[chosen[0]]!r} has {dims[0]}. Compute all features with the same settings.",
+            everywhere=True,
+        )
+    return int(dims[0]) if len(dims) else 0
+
+
+def _apply_vad(
+    request: Request,
+    entry: Entry,
+    feats: StoredLocations,
+    rows: np.ndarray,
+    failed: dict[int, str],
+    comm: Comm,
+) -> np.ndarray:
+    """Save a bit for each frame, and count the voiced ones. Collective."""
+    shares, retries, mine_failed = even_ranges(len(rows), comm.size), Retries(wait_for_missing=False), []
+    mine, stored = shares[comm.rank], StoredLocations(entry, "vad") if entry.has("vad.files") else None
+    frames = np.zeros(len(mine), np.int32)
+    with comm.together(), open(entry.folder / f"voiced.{comm.rank}", "wb") as file:
+        for i in with_progress(mine, "VAD"):
+            if not (count := rows.item(i)):
+                continue
+            try:
+                if stored:
+                    voiced = retries(stored[i].path, partial(read_vector, stored[i])) != 0
+                elif request.vad:
+                    energy = retries(feats[i].path, partial(read_matrix, feats[i]))[:, 0]
+                    if not np.isfinite(energy).all():
+                        raise InputError(
+                            f"{feats[i]}: the features hold NaN or infinity. Compute them again."
+                        )
+                    voiced = energy_vad(energy, request.vad)
+            except InputError as error:
+                voiced = np.zeros(count, bool)
+                mine_failed.append((i, str(error)))
+            if len(voiced) != count:
+                raise InputError(
+                    f"{request.path / ('vad.scp' if stored else 'utt2num_frames')}: "
+                    f"{entry.texts('ids')[i]!r} has {len(voiced):,} frames against {count:,} in its "
+                    "features. Write the file again."
+                )
+            frames[i - mine.start] = np.count_nonzero(voiced)
+            file.write(np.packbits(voiced).data)
+    failed.update(item for part in comm.collect(mine_failed) for item in part)
+    if comm.rank == 0:
+        parts = [entry.folder / f"voiced.{rank}" for rank in range(comm.size)]
+        entry.save("voiced", np.concatenate([np.fromfile(part, np.uint8) for part in parts]))
+        entry.save("voiced.starts", np.concatenate([[0], np.cumsum((rows + 7) // 8, dtype=np.int64)]))
+        for part in parts:
+            part.unlink()
+    return comm.allgather_rows(frames, [len(share) for share in shares])
+
+
+def _digest(entry: Entry, feats: StoredLocations, computed: bool) -> str:
+    """Of who says what for how long, and of a few utterances' values; not of any path."""
+    digest = hashlib.sha256()
+    for name in (
+        "ids",
+        "ids.bounds",
+        "speakers",
+        "speakers.bounds",
+        "labels",
+        "originals",
+        "recordings",
+        "frames",
+    ):
+        digest.update(entry.array(name).data)
+    usable, retries = np.flatnonzero(entry.array("frames")), Retries(wait_for_missing=False)
+    for i in usable[:: len(usable) // FINGERPRINTED + 1]:
+        try:
+            values = retries(feats[i].path, partial(read_matrix, feats[i], 0, 1000))
+        except InputError:
+            continue
+        # The last bits of computed features depend on the CPU, and a run may move to another.
+        digest.update(b"%.1f" % np.abs(values).mean(dtype=np.float64) if computed else values.data)
+    return digest.hexdigest()

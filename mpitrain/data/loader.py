@@ -1,0 +1,149 @@
+"""From a plan to this rank's rows of features."""
+
+import queue
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+import numpy as np
+import tensorflow as tf
+from tensorflow import Tensor
+
+from mpitrain.comm import Comm
+from mpitrain.config.schema import Config
+from mpitrain.data import residency
+from mpitrain.data.augmenter import Augmenter
+from mpitrain.data.bad import BadUtterance
+from mpitrain.data.corpus import Corpus, UnreadableUtterance
+from mpitrain.data.effects import is_audible, kept
+from mpitrain.data.plan import Plan, Planner
+
+PREFETCHED = 2
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    plan: Plan
+    """Of the global batch."""
+    payload: tuple[np.ndarray, ...]
+    """What `Loader.features` takes. Each array has this rank's rows as its first axis."""
+    problems: list[BadUtterance]
+
+
+class Loader:
+    """A row's features are the same bits for any rank count, slice and residency."""
+
+    def __init__(self, corpus: Corpus, planner: Planner, config: Config, comm: Comm) -> None:
+        """Collective."""
+        self._corpus, self._planner = corpus, planner
+        self._augmenter = (
+            Augmenter(corpus, planner.usable, config, comm) if config.augment.needs_audio else None
+        )
+        audio_bytes = self._augmenter.speech.bytes if self._augmenter else 0
+        self.residency = residency.choose(config.data.residency, corpus, audio_bytes, comm)
+        self._device = residency.DeviceFrames(corpus, comm) if self.residency == "device" else None
+        if self.residency == "host":
+            corpus.hold(comm)
+            if self._augmenter:
+                self._augmenter.speech.hold(comm)
+        self._dim = dim = corpus.frontend.dim
+        frames = tf.TensorSpec([None, None], tf.int64) if self._device else tf.TensorSpec([None, None, dim])
+        masks = (tf.TensorSpec([None, None]), tf.TensorSpec([None, dim]))
+        self.signature = (frames, *masks) if config.augment.specaugment.probability else (frames,)
+        """The payload's types and shapes."""
+        self._prefetchers: list[_Prefetcher] = []
+
+    def features(self, payload: Sequence[Tensor]) -> Tensor:
+        """The network's input, [rows, frames, dim]. Traceable."""
+        x, *masks = payload
+        x = tf.gather(self._device.table, x) if self._device else tf.convert_to_tensor(x)
+        if self._corpus.frontend.settings.normalise == "crop":
+            # In float64 the order of the sum, which may depend on the shape, does not reach float32's bits.
+            total = tf.reduce_sum(tf.cast(x, tf.float64), axis=1, keepdims=True)
+            x -= tf.cast(total, tf.float32) * (1 / tf.cast(tf.shape(x)[1], tf.float32))
+        if masks:
+            x *= masks[0][:, :, None] * masks[1][:, None, :]
+        return x
+
+    def _crop(self, plan: Plan, slot: int, i: int, start: int) -> np.ndarray:
+        if self._augmenter:
+            effect = (
+                plan.effects[slot] if plan.effects is not None and is_audible(plan.effects[slot]) else None
+            )
+            if (speed := plan.speeds.item(slot)) != 1 or effect is not None:
+                return self._augmenter.crop(i, start, plan.frames, speed, effect)
+        return (self._device or self._corpus).crop(i, start, start + plan.frames)
+
+    def load(self, plan: Plan, rows: range) -> Batch:
+        if self._device:
+            values = np.empty((len(rows), plan.frames), np.int64)
+        else:
+            values = np.empty((len(rows), plan.frames, self._dim), np.float32)
+        problems: dict[str, BadUtterance] = {}
+        for row, slot in zip(values, rows, strict=True):
+            for i, start in self._planner.candidates(plan, slot):
+                try:
+                    crop = self._crop(plan, slot, i, start)
+                except UnreadableUtterance as error:
+                    problems.setdefault(error.problem.id, error.problem)
+                    continue
+                row[:] = crop if len(crop) == plan.frames else crop[np.arange(plan.frames) % len(crop)]
+                break
+            else:
+                # Nothing of this speaker can be read. Constant features give a finite loss.
+                row[:] = self._device.silence if self._device else 0
+        payload = [values]
+        if plan.masks is not None:
+            bands = plan.masks[rows]
+            payload += [kept(bands[:, 0], plan.frames), kept(bands[:, 1], self._dim)]
+        return Batch(plan, tuple(payload), list(problems.values()))
+
+    def batches(self, plans: Iterator[Plan], rows: range) -> Iterator[Batch]:
+        """Planned and loaded ahead in a thread, whose errors are raised here in their turn."""
+        prefetcher = _Prefetcher(self.load(plan, rows) for plan in plans)
+        self._prefetchers.append(prefetcher)
+        return prefetcher
+
+    def close(self) -> None:
+        while self._prefetchers:
+            self._prefetchers.pop().close()
+
+
+class _Prefetcher:
+    def __init__(self, batches: Iterator[Batch]) -> None:
+        self._ready: queue.Queue[Batch | BaseException] = queue.Queue(PREFETCHED)
+        self._closed = False
+        self._thread = threading.Thread(target=self._fill, args=[batches], name="loader", daemon=True)
+        self._thread.start()
+
+    def _fill(self, batches: Iterator[Batch]) -> None:
+        end: BaseException = StopIteration()
+        try:
+            for batch in batches:
+                self._ready.put(batch)
+                if self._closed:
+                    return
+        except BaseException as error:
+            end = error
+        self._ready.put(end)
+
+    def __iter__(self) -> Iterator[Batch]:
+        return self
+
+    def __next__(self) -> Batch:
+        if self._closed:
+            raise StopIteration
+        item = self._ready.get()
+        if isinstance(item, BaseException):
+            self._closed = True
+            raise item
+        return item
+
+    def close(self) -> None:
+        self._closed = True
+        with suppress(queue.Empty):
+            while True:
+                self._ready.get_nowait()
+        # A thread that is stuck on a file system must not hold up the end of the job.
+        self._thread.join(timeout=10)
