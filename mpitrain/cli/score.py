@@ -4,7 +4,7 @@ import argparse
 import logging
 from pathlib import Path
 
-from mpitrain.cli.scoring_options import add_system_options, prepare_output, system_from
+from mpitrain.cli.scoring_options import add_system_options, prepare_output, system_files, system_from
 from mpitrain.scoring.embeddings import read_embeddings
 from mpitrain.scoring.trials import read_trials, write_scores
 
@@ -30,8 +30,7 @@ def run(args: argparse.Namespace) -> None:
     else:
         system = system_from(args, None, "cosine")
     trials = read_trials(args.trials)
-    others = [args.backend, args.cohort, args.calibration, *args.enrol, *(args.base_vectors or [])]
-    prepare_output(args.scores, [args.embeddings, args.trials, *others])
+    prepare_output(args.scores, [args.embeddings, args.trials, *system_files(args)])
     embeddings = read_embeddings(args.embeddings, allow_commands=args.allow_commands)
     write_scores(args.scores, trials, system.score(trials, embeddings))
     log.info("Scored %s trials by %s: %s", f"{len(trials):,}", system.method.name, args.scores)

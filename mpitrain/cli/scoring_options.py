@@ -90,6 +90,10 @@ def system_from(args: argparse.Namespace, weights: Weights | None, default_metho
     return System(method, enrolment, cohort, args.cohort_top or DEFAULT_TOP, calibration, base)
 
 
+def system_files(args: argparse.Namespace) -> list[Path | None]:
+    return [args.backend, args.cohort, args.calibration, *args.enrol, *(args.base_vectors or [])]
+
+
 def add_metric_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add(

@@ -19,7 +19,6 @@ CHUNK_FRAMES = 10_000
 """A longer utterance is embedded in equal chunks of at most this length, and these are averaged."""
 CPU_BATCH_FRAMES, GPU_BATCH_FRAMES = 3_000, 30_000
 MOST_PADDING = 0.1
-HEADS = ("dplda.", "multiclass.", "base.")
 
 Read = Callable[[int, int, int], np.ndarray]
 """(item, first frame, end frame) → features [end − first, bins]"""
@@ -42,7 +41,7 @@ def _chunks(lengths: Sequence[int]) -> Iterator[Chunk]:
 class Embedder:
     def __init__(self, network: Network, weights: Mapping[str, np.ndarray]) -> None:
         self.network = network
-        names = [name for name in weights if not name.startswith(HEADS)]
+        names = [slot.name for slot in network.layout.slots]
         self._weights = {name: tf.Variable(weights[name], trainable=False) for name in names}
         self._batch_frames = GPU_BATCH_FRAMES if tf.config.get_visible_devices("GPU") else CPU_BATCH_FRAMES
         self._graphs: dict[bool, Callable[..., tf.Tensor]] = {}
@@ -56,7 +55,7 @@ class Embedder:
     ) -> tuple[np.ndarray, np.ndarray]:
         """The embeddings [k, dim] of the utterances that can be read, and their k indices, in order."""
         chosen = np.asarray(indices, np.int64)
-        lengths = corpus.frames[chosen].clip(max=max_frames).tolist()
+        lengths = [min(frames, max_frames or frames) for frames in corpus.frames[chosen].tolist()]
         embeddings, failed = self.embed(
             lengths, lambda k, start, stop: corpus.features(chosen[k], start, stop)
         )

@@ -1,0 +1,209 @@
+"""Writing a corpus's embeddings. Finished shards stay on disk until all are joined, so a job can resume."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import logging
+import shutil
+import zipfile
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from mpitrain import __version__
+from mpitrain.comm import Comm
+from mpitrain.errors import Failure, InputError
+from mpitrain.files import replacing, write_atomically
+from mpitrain.inference.folder import StoredModel
+from mpitrain.inference.shards import Embedded, Windows, cut, embed_shard, own_shards
+from mpitrain.kaldi.archive import ArchiveWriter
+from mpitrain.kaldi.tables import read_entries, write_table
+from mpitrain.pulse import pulse
+
+if TYPE_CHECKING:
+    from mpitrain.data.corpus import Corpus
+    from mpitrain.inference.embedder import Embedder
+
+log = logging.getLogger(__name__)
+
+PARTS = ".parts"
+
+
+@dataclass(frozen=True)
+class Output:
+    folder: Path
+    format: str = "ark"
+    speaker_means: bool = False
+    windows: Windows | None = None
+
+    def check(self, data: Path) -> None:
+        if self.folder.exists() and not self.folder.is_dir():
+            raise InputError(f"{self.folder}: this is a file. Give a folder for the embeddings.")
+        if self.windows and any((self.folder / name).exists() for name in ("wav.scp", "feats.scp")):
+            raise InputError(
+                f"{self.folder}: this is a data directory, and --window writes `segments`. Use another."
+            )
+        if self.speaker_means and data.is_dir() and not (data / "utt2spk").exists():
+            raise InputError(f"{data}: there is no utt2spk, which --speaker-means needs. Write one.")
+
+
+def extract(stored: StoredModel, embedder: Embedder, corpus: Corpus, output: Output, comm: Comm) -> None:
+    """Collective. Every rank must see the output folder."""
+    shards = cut(corpus, np.arange(len(corpus)))
+    parts = output.folder / PARTS / comm.share(_fingerprint(stored, corpus, output.windows))
+    paths = [parts / f"{shard}.npz" for shard in range(len(shards))]
+    wanted = []
+    with comm.together():
+        if comm.rank == 0:
+            window_names = _WindowNames(corpus) if output.windows else None
+            if not parts.exists():
+                shutil.rmtree(parts.parent, ignore_errors=True)  # Of another model, or other data.
+            parts.mkdir(parents=True, exist_ok=True)
+            wanted = [shard for shard, path in enumerate(paths) if not _is_done(path, corpus)]
+    wanted = comm.share(wanted)
+    if len(wanted) < len(shards):
+        log.info(
+            "Going on from an earlier job, which finished %d of %d parts.",
+            len(shards) - len(wanted),
+            len(shards),
+        )
+    for shard in own_shards(corpus, shards, wanted, comm):
+        parts.mkdir(parents=True, exist_ok=True)
+        _save(paths[shard], embed_shard(embedder, corpus, shards[shard], output.windows))
+    comm.barrier()
+    with comm.together():
+        if comm.rank == 0:
+            _join(paths, corpus, output, embedder.network.dim, window_names)
+            shutil.rmtree(parts.parent, ignore_errors=True)
+
+
+def _fingerprint(stored: StoredModel, corpus: Corpus, windows: Windows | None) -> str:
+    settings = [
+        __version__,
+        stored.model.model_dump(),
+        stored.frontend.to_json(),
+        corpus.digest,
+        repr(windows),
+    ]
+    digest = hashlib.sha256(json.dumps(settings).encode())
+    for name in sorted(stored.weights):
+        digest.update(stored.weights[name].tobytes())
+    return digest.hexdigest()[:16]
+
+
+def _save(path: Path, part: Embedded) -> None:
+    with replacing(path) as file:
+        np.savez(file, spans=part.spans, vectors=part.vectors, failed=json.dumps(list(part.failed.items())))
+
+
+def _load(path: Path) -> Embedded | None:
+    pulse.beat()
+    try:
+        with np.load(path) as file:
+            return Embedded(file["spans"], file["vectors"], dict(json.loads(file["failed"].item())))
+    except (OSError, EOFError, KeyError, ValueError, zipfile.BadZipFile):
+        return None
+
+
+def _is_done(path: Path, corpus: Corpus) -> bool:
+    """A shard in which a read failed is tried again: the cause may be what ended that job."""
+    part = _load(path)
+    return part is not None and not corpus.frames[list(part.failed)].any()
+
+
+def explain_failures(corpus: Corpus, failed: dict[int, str]) -> dict[str, str]:
+    """Id → reason on one line, with the corpus's own reason where it has one."""
+    known = {bad.id: bad.reason for bad in corpus.unusable}
+    reasons = ((corpus.id(utterance), reason) for utterance, reason in sorted(failed.items()))
+    return {name: " ".join(known.get(name, reason).split()) for name, reason in reasons}
+
+
+class _WindowNames:
+    """Ids for windows as Kaldi's diarisation has them, and where each lies in its recording."""
+
+    def __init__(self, corpus: Corpus) -> None:
+        self._corpus = corpus
+        self._origins: dict[str, tuple[str, float]] = {}
+        self.segments: list[tuple[str, str]] = []
+        path = Path(corpus.path) / "segments"
+        for number, name, text in read_entries(path) if path.exists() else ():
+            try:
+                recording, start, *_ = text.split()
+                self._origins[name] = recording, float(start)
+            except ValueError:
+                raise InputError(
+                    f"{path}:{number}: no start time. Write `utterance recording start end`."
+                ) from None
+
+    def __call__(self, spans: np.ndarray) -> Iterator[str]:
+        corpus, shift = self._corpus, self._corpus.frontend.frame_shift
+        for utterance in np.unique(spans[:, 0]).tolist():
+            name, times = corpus.id(utterance), corpus.times(utterance)
+            recording, offset = self._origins.get(name, (name, 0.0))
+            for _, first, end in spans[spans[:, 0] == utterance].tolist():
+                first, end = int(times[first]), int(times[end - 1]) + 1
+                place = f"{recording} {offset + first * shift:.3f} {offset + end * shift:.3f}"
+                self.segments.append((f"{name}-{first:08d}-{end:08d}", place))
+                yield self.segments[-1][0]
+
+
+def _join(
+    paths: list[Path], corpus: Corpus, output: Output, dim: int, window_names: _WindowNames | None
+) -> None:
+    failed: dict[int, str] = {}
+    speakers = corpus.speakers if output.speaker_means else []
+    sums, counts = np.zeros((len(speakers), dim)), np.zeros(len(speakers), np.int64)
+
+    def entries() -> Iterator[tuple[str, np.ndarray]]:
+        for path in paths:
+            if (part := _load(path)) is None:
+                raise Failure(f"{path}: rank 0 cannot read this part. Use a folder that all ranks share.")
+            failed.update(part.failed)
+            utterances = part.spans[:, 0]
+            if speakers:
+                np.add.at(sums, corpus.labels[utterances], part.vectors)
+                np.add.at(counts, corpus.labels[utterances], 1)
+            names = window_names(part.spans) if window_names else map(corpus.id, utterances.tolist())
+            yield from zip(names, part.vectors, strict=True)
+        if len(failed) == len(corpus):
+            name, reason = next(iter(explain_failures(corpus, failed).items()))
+            raise InputError(f"{corpus.path}: no utterance can be embedded. The first is {name!r}: {reason}")
+
+    written, path = _write(output, "xvector", entries())
+    log.info("Wrote %s embeddings: %s", f"{written:,}", path)
+    if window_names:
+        write_table(output.folder / "segments", window_names.segments)
+    if speakers:
+        present = np.flatnonzero(counts)
+        _write(output, "spk_xvector", ((speakers[s], sums[s] / counts[s]) for s in present))
+        write_table(output.folder / "num_utts.ark", ((speakers[s], counts[s]) for s in present))
+    _list_skipped(output.folder / "skipped.tsv", explain_failures(corpus, failed))
+
+
+def _write(output: Output, stem: str, entries: Iterable[tuple[str, np.ndarray]]) -> tuple[int, Path]:
+    if output.format == "npz":
+        ids, vectors = zip(*entries, strict=True)
+        with replacing(path := output.folder / f"{stem}.npz") as file:
+            np.savez(file, ids=np.array(ids), embeddings=np.array(vectors, np.float32))
+        return len(ids), path
+    count = 0
+    with ArchiveWriter(output.folder / f"{stem}.ark", path := output.folder / f"{stem}.scp") as writer:
+        for name, vector in entries:
+            writer.write(name, vector)
+            count += 1
+    return count, path
+
+
+def _list_skipped(path: Path, reasons: dict[str, str]) -> None:
+    if not reasons:
+        path.unlink(missing_ok=True)
+        return
+    write_atomically(path, "".join(f"{name}\t{reason}\n" for name, reason in reasons.items()))
+    name, reason = next(iter(reasons.items()))
+    log.warning(
+        "%d utterances have no embedding, and are listed in %s. %r: %s", len(reasons), path, name, reason
+    )

@@ -1,0 +1,32 @@
+"""Starting TensorFlow and building a stored model's network."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from mpitrain.comm import Comm
+from mpitrain.errors import InputError
+from mpitrain.inference.folder import StoredModel
+from mpitrain.pulse import pulse
+from mpitrain.runtime import start_tensorflow
+
+if TYPE_CHECKING:
+    from mpitrain.inference.embedder import Embedder
+
+
+def start_embedder(stored: StoredModel, comm: Comm, threads: int | None = None) -> Embedder:
+    """Collective."""
+    start_tensorflow(comm, threads)
+    from mpitrain.inference.embedder import Embedder
+    from mpitrain.models.network import Network
+
+    with comm.together(), pulse.long_job():
+        network = Network(stored.model, stored.frontend.dim)
+        for slot in network.layout.slots:
+            if slot.name not in stored.weights or stored.weights[slot.name].shape != tuple(slot.shape):
+                raise InputError(
+                    f"{stored.model.name}: the network needs {slot.name} of shape {slot.shape}, which the "
+                    "model's weights lack. Use the code and the model.json that they were trained with."
+                )
+        embedder = Embedder(network, stored.weights)
+    return embedder

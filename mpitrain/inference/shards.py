@@ -1,0 +1,118 @@
+"""Dividing a corpus into shards, and the shards among the ranks.
+
+The shards depend on the corpus alone. So do the batches, and with them the embeddings.
+"""
+
+from __future__ import annotations
+
+import heapq
+import logging
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from mpitrain.comm import Comm
+
+if TYPE_CHECKING:
+    from mpitrain.data.corpus import Corpus
+    from mpitrain.inference.embedder import Embedder
+
+log = logging.getLogger(__name__)
+
+SHARDS = 128
+SHARD_FRAMES = 5_000, 200_000
+"""A shard has a 128th of the frames, within these bounds: the most is what an interruption can lose."""
+LOG_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class Windows:
+    frames: int
+    hop: int
+
+    def spans(self, length: int) -> list[tuple[int, int]]:
+        """The last window ends with the utterance, and one that is shorter than a window is one."""
+        last = max(length - self.frames, 0)
+        return [(start, min(start + self.frames, length)) for start in [*range(0, last, self.hop), last]]
+
+
+@dataclass(frozen=True)
+class Embedded:
+    spans: np.ndarray
+    """[n, 3]: utterance, first frame and end frame, counted after the VAD."""
+    vectors: np.ndarray
+    failed: dict[int, str]
+    """Why an utterance has no vector."""
+
+
+def cut(corpus: Corpus, utterances: np.ndarray) -> list[np.ndarray]:
+    """Consecutive runs of utterances with about equally many frames."""
+    frames = corpus.frames[utterances].astype(np.int64)
+    size = int(np.clip(frames.sum() // SHARDS, *SHARD_FRAMES))
+    middles = (np.cumsum(frames) - frames // 2) // size
+    return np.split(utterances, np.flatnonzero(np.diff(middles)) + 1)
+
+
+def share_out(costs: dict[int, int], ranks: int) -> list[list[int]]:
+    """Each rank's shards: the dearest goes first, to the rank that has least."""
+    loads = [(0, rank) for rank in range(ranks)]
+    shares: list[list[int]] = [[] for _ in range(ranks)]
+    for shard in sorted(costs, key=lambda shard: -costs[shard]):
+        load, rank = loads[0]
+        shares[rank].append(shard)
+        heapq.heapreplace(loads, (load + costs[shard], rank))
+    return [sorted(share) for share in shares]
+
+
+def own_shards(corpus: Corpus, shards: list[np.ndarray], wanted: Sequence[int], comm: Comm) -> Iterator[int]:
+    """This rank's part of the wanted shards, with a line of progress now and then."""
+    costs = {shard: int(corpus.frames[shards[shard]].sum()) + 1 for shard in wanted}
+    own = share_out(costs, comm.size)[comm.rank]
+    total, done = sum(costs[shard] for shard in own), 0
+    start = told = time.monotonic()
+    for shard in own:
+        yield shard
+        done, now = done + costs[shard], time.monotonic()
+        if now - told > LOG_SECONDS and done < total:
+            told, minutes = now, (now - start) * (total / done - 1) / 60
+            log.info("Embedded %d%%; about %.1f minutes left.", 100 * done // total, minutes)
+
+
+def embed_shard(
+    embedder: Embedder, corpus: Corpus, utterances: np.ndarray, windows: Windows | None = None
+) -> Embedded:
+    rows = [
+        (utterance, *span)
+        for utterance, length in zip(utterances.tolist(), corpus.frames[utterances].tolist(), strict=True)
+        for span in (windows.spans(length) if windows else [(0, length)])
+    ]
+
+    def read(row: int, start: int, stop: int) -> np.ndarray:
+        utterance, first, _ = rows[row]
+        return corpus.features(utterance, first + start, first + stop)
+
+    vectors, failures = embedder.embed([end - first for _, first, end in rows], read)
+    for row in np.flatnonzero(~np.isfinite(vectors).all(axis=1)).tolist():
+        failures[row] = "its embedding is not finite"
+    failed = {rows[row][0]: reason for row, reason in failures.items()}
+    spans = np.array(rows, np.int64).reshape(-1, 3)
+    kept = ~np.isin(spans[:, 0], list(failed))
+    return Embedded(spans[kept], vectors[kept], failed)
+
+
+def embed_on_ranks(embedder: Embedder, corpus: Corpus, utterances: np.ndarray, comm: Comm) -> Embedded:
+    """Collective. Rank 0 gets the vectors, in the corpus's order; all get the failures."""
+    shards = cut(corpus, utterances)
+    parts = [Embedded(np.empty((0, 3), np.int64), np.empty((0, embedder.network.dim), np.float32), {})]
+    parts += [
+        embed_shard(embedder, corpus, shards[s]) for s in own_shards(corpus, shards, range(len(shards)), comm)
+    ]
+    counts = comm.collect(sum(len(part.spans) for part in parts))
+    spans = comm.gather_rows(np.concatenate([part.spans for part in parts]), counts)
+    vectors = comm.gather_rows(np.concatenate([part.vectors for part in parts]), counts)
+    failures = comm.collect([item for part in parts for item in part.failed.items()])
+    order = np.argsort(spans[:, 0])
+    return Embedded(spans[order], vectors[order], dict(sorted(tuple(f) for own in failures for f in own)))

@@ -1,0 +1,59 @@
+"""Small models with random weights and statistics, and a network that stands for a user's own."""
+
+import numpy as np
+
+from mpitrain.config.features import FeaturesConfig
+from mpitrain.config.schema import LossConfig, ModelConfig
+from mpitrain.frontend.record import FrontEnd
+from mpitrain.inference.folder import StoredModel, write_model
+from mpitrain.scoring.dplda import from_two_covariance
+
+CUSTOM = "tests.inference.stored:own_network"
+WIDTHS = {"xvector": 16, "ecapa": 16, "resnet34": 2, CUSTOM: None}
+
+
+def own_network(bins):
+    import keras
+
+    import mpitrain
+
+    layers = keras.layers
+    frames = [layers.Conv1D(8, 5, activation="relu"), mpitrain.BatchNorm(), layers.GlobalAveragePooling1D()]
+    return keras.Sequential([keras.Input([None, bins]), *frames, layers.Dense(6)])
+
+
+def random_network(name, bins):
+    from mpitrain.models.network import Network
+
+    network = Network(ModelConfig(name=name, width=WIDTHS[name]), bins)
+    weights, random = network.initial_weights(0), np.random.default_rng(0)
+    for key, array in weights.items():
+        # Larger kernels than at the start of training, so that the input still shows in the output.
+        if key.endswith("kernel"):
+            weights[key] = 2 * array
+        elif key.endswith((".mean", ".variance")):
+            weights[key] = array + random.uniform(0, 0.2, array.shape).astype(np.float32)
+    return network, weights
+
+
+def make_model(folder, name="xvector", extra=None, frontend=None, **features):
+    frontend = frontend or FrontEnd(FeaturesConfig(**features))
+    if frontend.settings.normalise == "global":
+        frontend = FrontEnd(frontend.settings, None, (10.0,) * frontend.dim, (3.0,) * frontend.dim)
+    network, weights = random_network(name, frontend.dim)
+    dim, random = network.dim, np.random.default_rng(1)
+    head = from_two_covariance(np.zeros(4), np.eye(4), np.eye(4)) | {
+        "norm.mean": np.zeros(dim),
+        "norm.variance": np.ones(dim),
+        "affine.kernel": random.standard_normal((dim, 4)),
+        "affine.bias": np.zeros(4),
+    }
+    weights |= {f"dplda.{key}": array for key, array in head.items()}
+    weights |= {"embedding.mean": 0.1 * random.standard_normal(dim)} | (extra or {})
+    write_model(folder, StoredModel(network.config, frontend, weights, ["a", "б"], "dplda", LossConfig(), 7))
+    return folder
+
+
+def assert_close(ours, expected, tolerance=1e-5):
+    """Relative to the largest value."""
+    np.testing.assert_allclose(ours, expected, rtol=0, atol=tolerance * np.abs(expected).max())

@@ -1,0 +1,75 @@
+import numpy as np
+import pytest
+
+from mpitrain.errors import InputError
+from mpitrain.inference import embedder as module
+from mpitrain.inference.embedder import Embedder
+from mpitrain.inference.shards import Windows, share_out
+from tests.inference.stored import WIDTHS, assert_close, random_network
+
+BINS = 16
+
+
+def matrices(*lengths):
+    return [np.random.default_rng(n).standard_normal((n, BINS), np.float32) for n in lengths]
+
+
+def embed(embedder, features):
+    return embedder.embed([len(x) for x in features], lambda item, start, stop: features[item][start:stop])
+
+
+def alone(network, weights, x):
+    return network.embed(weights, x[None]).numpy()[0]
+
+
+@pytest.mark.parametrize("name", WIDTHS)
+def test_an_embedding_does_not_depend_on_its_batch(name):
+    network, weights = random_network(name, BINS)
+    features = matrices(97, 100, 93, 100, 91, 40, 3, 0)
+    embeddings, failed = embed(Embedder(network, weights), features)
+    features[6] = np.tile(features[6], (5, 1))[: max(3, network.context)]
+    expected = np.array([alone(network, weights, x) for x in features[:7]])
+    assert np.abs(expected[0] - expected[1]).max() > 1e-3 * np.abs(expected).max()
+    assert_close(embeddings[:7], expected)
+    assert list(failed) == [7]
+
+
+def test_a_long_recording_is_read_in_equal_chunks_and_averaged(monkeypatch):
+    monkeypatch.setattr(module, "CHUNK_FRAMES", 100)
+    network, weights = random_network("xvector", BINS)
+    (x,), spans = matrices(250), [(0, 83), (83, 166), (166, 250)]
+    asked = []
+    embeddings, _ = Embedder(network, weights).embed([250], lambda _, a, b: asked.append((a, b)) or x[a:b])
+    assert sorted(asked) == spans
+    assert_close(embeddings[0], sum(alone(network, weights, x[a:b]) * (b - a) / 250 for a, b in spans))
+
+
+def test_new_weights_take_effect_and_a_failed_read_spoils_only_its_own_row():
+    network, weights = random_network("xvector", BINS)
+    embedder, features, new = Embedder(network, weights), matrices(50, 49, 48), network.initial_weights(1)
+    embed(embedder, features)
+    embedder.set_weights(new)
+
+    def read(item, start, stop):
+        if item == 0:
+            raise InputError("gone")
+        return features[item]
+
+    embeddings, failed = embedder.embed([50, 49, 48], read)
+    assert failed == {0: "gone"}
+    assert_close(embeddings[1:], [alone(network, new, x) for x in features[1:]])
+
+
+@pytest.mark.parametrize(
+    ("length", "spans"),
+    [(3, [(0, 3)]), (10, [(0, 10)]), (14, [(0, 10), (4, 14)]), (15, [(0, 10), (4, 14), (5, 15)])],
+)
+def test_windows_cover_the_utterance(length, spans):
+    assert Windows(10, 4).spans(length) == spans
+
+
+def test_ranks_get_equal_work_around_one_long_recording():
+    costs = {0: 100} | dict.fromkeys(range(1, 21), 10)
+    shares = share_out(costs, 3)
+    assert sorted(sum(shares, [])) == list(costs)
+    assert [sum(costs[shard] for shard in share) for share in shares] == [100] * 3
