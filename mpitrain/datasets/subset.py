@@ -7,7 +7,7 @@ from pathlib import Path
 from mpitrain.errors import InputError
 from mpitrain.frontend.record import RECORD_NAME
 from mpitrain.kaldi.locations import LocationParser, parse_recording
-from mpitrain.kaldi.tables import read_lines, write_speakers, write_table
+from mpitrain.kaldi.tables import read_lines, spellings, write_speakers, write_table
 
 _BY_UTTERANCE = ("utt2*", "feats.scp", "vad.scp", "segments", "text")
 _BY_RECORDING = ("wav.scp", "reco2*")
@@ -28,8 +28,8 @@ def _respeller(table: Path) -> Callable[[str], str]:
 def _rows(table: Path, keys: Collection[str]) -> Iterator[tuple[str, str]]:
     respell = _respeller(table)
     for number, text in read_lines(table):
-        key, *rest = text.split(None, 1)
-        if key in keys:
+        name, *rest = text.split(None, 1)
+        if key := next((form for form in spellings(name) if form in keys), None):
             try:
                 yield key, respell("".join(rest))
             except InputError as error:

@@ -3,6 +3,7 @@
 import logging
 import os
 import time
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -137,22 +138,26 @@ def _check_utterances(data: DataDir, audio_table: str | None) -> Iterator[_Findi
                 yield from run
 
 
+def _composed(text: str) -> str:
+    return unicodedata.normalize("NFC", text)
+
+
 def _check_spk2utt(data: DataDir) -> Iterator[str]:
     path = data.path / "spk2utt"
     if data.speakers is None or not path.exists():
         return
     fix = "Write spk2utt again from utt2spk, or remove it."
-    speaker_of = dict(zip(data.ids, data.speakers, strict=True))
+    speaker_of = dict(zip(map(_composed, data.ids), map(_composed, data.speakers), strict=True))
     lines: dict[str, int] = {}
     listed: set[str] = set()
     for number, text in read_lines(path):
-        speaker, *utterances = text.split()
+        speaker, *utterances = _composed(text).split()
         if lines.setdefault(speaker, number) != number:
             yield f"{path}:{number}: {repeated(speaker, lines[speaker])}"
         if wrong := [name for name in utterances if speaker_of.get(name) != speaker]:
             yield f"{path}:{number}: utt2spk does not give {_some(wrong)} to {shorten(speaker)}. {fix}"
         listed.update(utterances)
-    if absent := [name for name in data.ids if name not in listed]:
+    if absent := [name for name in speaker_of if name not in listed]:
         yield f"{path}: it lacks {_some(absent)}. {fix}"
 
 
@@ -228,6 +233,9 @@ def validate(path: Path, *, allow_commands: bool = False, audio: bool = False) -
             report.problems.append(str(error))
 
     report.warnings += [f"{trait}: {_some(names)}" for trait, names in traits.items()]
+    for table in "utt2uniq", "utt2session":
+        if absent := data.absent_from(table):
+            report.warnings.append(f"not in {table}, so taken to stand alone: {_some(absent)}")
     if lonely := [speaker for speaker, count in counts.items() if count == 1]:
         report.warnings.append(f"speakers with one utterance, who give no target pair: {_some(lonely)}")
     if len(rates) > 1:

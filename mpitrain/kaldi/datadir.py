@@ -18,7 +18,7 @@ from mpitrain.kaldi.locations import (
     Locations,
     parse_recording,
 )
-from mpitrain.kaldi.tables import StrPath, lone_field, read_lines, repeated, shorten
+from mpitrain.kaldi.tables import StrPath, lone_field, read_lines, repeated, shorten, spellings
 from mpitrain.pulse import pulse
 
 TABLES = (
@@ -80,8 +80,8 @@ class DataDir:
 
         self.ids: list[str] = []
         self.speakers = self._read_listing()
-        self.feats = self._read_locations("feats.scp", exact=True)
-        self.vad = self._read_locations("vad.scp", exact=False)
+        self.feats = self._read_locations("feats.scp", extras=False)
+        self.vad = self._read_locations("vad.scp", extras=True)
         self.num_frames = self._read_num_frames()
         """int32, as utt2num_frames states them."""
         self.originals = self._read_labels("utt2uniq")
@@ -98,6 +98,10 @@ class DataDir:
         """`file:line` of an utterance: by default in feats.scp, or without one in segments or wav.scp."""
         table = table or self._content
         return f"{self.path / table}:{self._lines[table][i]}"
+
+    def absent_from(self, table: str) -> list[str]:
+        """The utterances that a table leaves out, if there is that table."""
+        return [self.ids[i] for i, line in enumerate(self._lines.get(table, ())) if not line]
 
     def audio(self, i: int) -> AudioSource:
         """Beside features the audio tables are read on first use, so stale ones do no harm until then."""
@@ -153,11 +157,14 @@ class DataDir:
         self._lines[table] = array("i", (numbers[row] for row in kept))
         return [labels[row] for row in kept] if table == "utt2spk" else None
 
-    def _rows(self, table: str, *, complete: bool, exact: bool) -> Iterator[tuple[int, int, str]]:
-        """Utterance, line and value. `complete`: all utterances are there; `exact`: no more."""
+    def _rows(self, table: str, *, gaps: bool, extras: bool) -> Iterator[tuple[int, int, str]]:
+        """Utterance number, line number and value. `gaps`: some may be absent; `extras`: others present.
+
+        Both at once are never accepted: that is what misspelt ids look like.
+        """
         ids, lines = self.ids, array("i", bytes(4 * len(self.ids)))
         index: dict[str, int] = {}
-        i = -1
+        i, has_extras = -1, False
         for number, text in self._text(table):
             fields = text.split(None, 1)
             key = fields[0]
@@ -165,7 +172,7 @@ class DataDir:
             i += 1
             if i == len(ids) or ids[i] != key:
                 index = index or {name: n for n, name in enumerate(ids)}
-                i = index.get(key, -1)
+                i = next((index[form] for form in spellings(key) if form in index), -1)
             if i >= 0 and lines[i]:
                 self._note(table, number, repeated(key, lines[i]))
                 continue
@@ -175,49 +182,47 @@ class DataDir:
                 self._note(table, number, lone_field(text), i if i >= 0 else None)
             elif i >= 0:
                 yield i, number, fields[1]
-            elif exact:
+            elif extras:
+                has_extras = True
+            else:
                 self._note(table, number, _absent(key, self._listing))
-        if complete:
+        if has_extras or not gaps:
             for i in np.flatnonzero(np.asarray(lines) == 0).tolist():
                 self.problems.unusable[table].add(i)
                 if table not in self._unreadable:
                     self._note(self._listing, self._lines[self._listing][i], _absent(ids[i], table))
         self._lines[table] = lines
 
-    def _fill(self, table: str, column: Any, parse: Callable[[str], object], *, exact: bool) -> None:
-        for i, number, text in self._rows(table, complete=True, exact=exact):
+    def _fill(self, table: str, column: Any, parse: Callable[[str], object], *, extras: bool) -> None:
+        for i, number, text in self._rows(table, gaps=False, extras=extras):
             try:
                 column[i] = parse(text)
             except InputError as error:
                 self._note(table, number, error, i)
 
-    def _read_locations(self, table: str, *, exact: bool) -> Locations | None:
+    def _read_locations(self, table: str, *, extras: bool) -> Locations | None:
         if table not in self._names:
             return None
         column = Locations(len(self))
-        self._fill(table, column, LocationParser(self.path, self._allow_commands), exact=exact)
+        self._fill(table, column, LocationParser(self.path, self._allow_commands), extras=extras)
         return column
 
     def _read_num_frames(self) -> np.ndarray | None:
         if "utt2num_frames" not in self._names:
             return None
         column = np.zeros(len(self), np.int32)
-        self._fill("utt2num_frames", column, _parse_count, exact=False)
+        self._fill("utt2num_frames", column, _parse_count, extras=True)
         return column
 
     def _read_labels(self, table: str) -> list[str] | None:
         if table not in self._names:
             return None
         column = self.ids.copy()
-        for i, number, text in self._rows(table, complete=False, exact=False):
+        for i, number, text in self._rows(table, gaps=True, extras=True):
             fields = text.split()
             column[i] = sys.intern(fields[0])
             if len(fields) > 1 and table != "segments":
                 self._note(table, number, _not_a_pair(f"{self.ids[i]} {text}"))
-        if table != "segments" and table not in self._unreadable and not any(self._lines[table]):
-            self.problems.messages.append(
-                f"{self.path / table}: none of its ids is in {self._listing}. Correct them, or remove it."
-            )
         return column
 
     def read_audio_tables(self) -> str:
@@ -228,12 +233,12 @@ class DataDir:
             raise InputError(f"{self.path}: there is no wav.scp, and this needs the audio. Add one.")
         audio: list[str | Segment] = [""] * len(self)
         recordings: dict[str, str] = {}
-        exact = self.feats is None
+        extras = self.feats is not None
         if self._audio_table == "wav.scp":
-            self._fill("wav.scp", audio, self._check_recording, exact=exact)
+            self._fill("wav.scp", audio, self._check_recording, extras=extras)
         else:
             recordings = self._read_recordings()
-            self._fill("segments", audio, lambda text: _parse_segment(text, recordings), exact=exact)
+            self._fill("segments", audio, lambda text: _parse_segment(text, recordings), extras=extras)
             for i, entry in enumerate(audio):
                 if entry and not recordings[entry[0]]:
                     audio[i] = ""
@@ -298,7 +303,8 @@ def _parse_count(text: str) -> int:
         value = float(text)
     except ValueError:
         value = -1.0
-    if not (0 <= value < 2**31 and value.is_integer()):
+    # A spreadsheet may write 2000 as 2.000.
+    if not (0 <= value < 2**31 and value.is_integer()) or text.endswith(".000"):
         raise InputError(f"{shorten(text)} is not a number of frames. Give a whole number.")
     return int(value)
 
@@ -316,6 +322,7 @@ def _parse_segment(text: str, recordings: dict[str, str]) -> Segment:
         raise InputError(f"it runs from {start:g} s to {end:g} s. Give 0 <= start < end, or an end of -1.")
     if channel is not None and channel < 0:
         raise InputError(f"the channel is {channel}. Count channels from 0.")
+    recording = next((form for form in spellings(recording) if form in recordings), recording)
     if recording not in recordings:
         raise InputError(f"the recording {_absent(recording, 'wav.scp')}")
     return sys.intern(recording), start, None if end == -1 else end, channel

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mpitrain.errors import InputError
-from mpitrain.kaldi.tables import StrPath, shorten
+from mpitrain.kaldi.tables import StrPath, shorten, spellings
 
 Span = tuple[int, int]
 _RANGE = re.compile(r"(?:([0-9]{1,9}):([0-9]{1,9})|:)(?:,(?:([0-9]{1,9}):([0-9]{1,9})|:))?")
@@ -61,10 +61,11 @@ class AudioSource(NamedTuple):
 
 def find_file(text: str, base_dir: StrPath) -> str:
     """Look from the current directory, then from `base_dir`. A path that leads nowhere stays as it is."""
-    if text.startswith("/"):
+    if text.startswith("/") and text.isascii():
         return text
     unquoted = text[1:-1] if len(text) > 2 and text[0] == text[-1] and text[0] in "\"'" else text
-    for spelling in dict.fromkeys((text, os.path.expanduser(unquoted), unquoted.replace("\\", "/"))):
+    forms = *spellings(text), os.path.expanduser(unquoted), unquoted.replace("\\", "/")
+    for spelling in dict.fromkeys(forms):
         for candidate in (spelling, os.path.join(base_dir, spelling)):
             if os.path.exists(candidate):
                 # Only the file system knows where `..` leads from a linked folder.

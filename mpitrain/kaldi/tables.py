@@ -3,6 +3,7 @@
 import codecs
 import io
 import os
+import unicodedata
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -19,6 +20,13 @@ _BLOCK = 2**20
 def shorten(text: str, length: int = 80) -> str:
     """Quote a piece of input for a message, with control characters escaped."""
     return repr(text if len(text) <= length else text[:length] + "...")
+
+
+def spellings(text: str) -> tuple[str, ...]:
+    """The text, then its other Unicode forms: macOS stores `é` as two characters, most systems as one."""
+    if text.isascii():
+        return (text,)
+    return text, unicodedata.normalize("NFC", text), unicodedata.normalize("NFD", text)
 
 
 def _encoding(path: StrPath, head: bytes) -> str:

@@ -108,8 +108,9 @@ def test_relative_paths_start_at_the_current_directory_then_at_the_table(tmp_pat
         ({"vad.scp": "a x:1\n"}, "'b' has no entry in vad.scp"),
         ({"vad.scp": b"a x:1\nb \xff\n"}, r"vad.scp:2: the text is not UTF-8.*iconv\.$"),
         ({"utt2num_frames": "a 1\nb 2.5\n"}, "utt2num_frames:2: '2.5' is not a number of frames"),
+        ({"utt2num_frames": "a 1\nb 2.000\n"}, "utt2num_frames:2: '2.000' is not"),
         ({"utt2session": "a one two\n"}, "utt2session:1: .* has 3 fields"),
-        ({"utt2session": "a.wav x\nb.wav y\n"}, "utt2session: none of its ids"),
+        ({"utt2session": "a x\nB y\n"}, "utt2spk:2: 'b' has no entry in utt2session"),
         ({"segments": "a a 0 1\nb c 0 1\n"}, "segments:2: the recording 'c' has no entry in wav.scp"),
         ({"segments": "a a 0 1\nb b 2 1\n"}, "segments:2: it runs from 2 s to 1 s"),
         ({"segments": "a a 0 1\nb b 0 nan\n"}, "segments:2: it runs"),
@@ -121,6 +122,13 @@ def test_relative_paths_start_at_the_current_directory_then_at_the_table(tmp_pat
 def test_a_bad_directory_is_refused_with_the_place_and_the_cause(tmp_path, change, message):
     with pytest.raises(InputError, match=message):
         read_data_dir(write(tmp_path, CLEAN | change))
+
+
+def test_accents_match_however_they_are_composed(tmp_path):
+    tables = {"utt2spk": "\xe9 s\n", "segments": "e\u0301 \xe9 0 1\n", "wav.scp": "e\u0301 e\u0301.wav\n"}
+    data = read_data_dir(write(tmp_path, tables | {"utt2session": "e\u0301 x\n", "\xe9.wav": ""}))
+    assert (data.ids, data.sessions) == (["\xe9"], ["x"])
+    assert (tmp_path / "\xe9.wav").samefile(data.audio(0).path)
 
 
 def test_a_broken_link_is_not_taken_for_an_absent_table(tmp_path):
