@@ -19,8 +19,8 @@ from mpitrain.kaldi.archive import read_matrix, read_vector
 
 log = logging.getLogger(__name__)
 
-COMPRESSION_ERROR = 0.012
-"""Twice what Kaldi's 8-bit compression costs, in deviations of a column."""
+TOLERANCE = 0.025
+"""In deviations of a column. Kaldi's 8-bit compression costs about 0.007."""
 
 
 def training_settings(path: Path, settings: FeaturesConfig) -> tuple[FeaturesConfig, bool]:
@@ -72,7 +72,7 @@ def _samples(index: Entry, frontend: FrontEnd) -> Iterator[tuple[int, np.ndarray
             stored = read_matrix(feats[i])
         except (InputError, OSError):
             continue
-        if len(stored) >= 10 and np.isfinite(stored).all():
+        if len(stored) >= 30 and np.isfinite(stored).all():
             yield i, audio, stored
 
 
@@ -88,9 +88,12 @@ def _mismatch(frontend: FrontEnd, audio: np.ndarray, stored: np.ndarray) -> str:
     dithered, _ = raw_features(frontend, audio + dither)
     loud = np.flatnonzero(energy[: len(stored)] >= np.median(energy))
     deviation = ours.std(axis=0) + 1e-3
-    error, allowed = (np.median(np.abs(other[loud] - ours[loud]) / deviation) for other in (stored, dithered))
-    if error > COMPRESSION_ERROR + 2 * allowed:
-        return f"values that differ by {error:.0%} of their deviation"
+    error, allowed = (
+        np.median(np.abs(other[loud] - ours[loud]), axis=0) / deviation for other in (stored, dithered)
+    )
+    if (excess := error - 2 * allowed).max() > TOLERANCE:
+        column = excess.argmax()
+        return f"values that differ by {error[column]:.0%} of their deviation in column {column}"
     return ""
 
 
