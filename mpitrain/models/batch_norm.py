@@ -14,7 +14,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow import Tensor
 
-from mpitrain.models.kernels import kernel
+from mpitrain.models.kernels import kernel, summed
 from mpitrain.models.layers import NORM_EPSILON, as_float
 
 SumOverRanks = Callable[[np.ndarray], np.ndarray]
@@ -75,8 +75,8 @@ def row_moments(
     return _moments(exchange.total(sums))[:2]
 
 
-def _total(x: Tensor) -> Tensor:
-    return tf.reduce_sum(tf.reshape(x, [-1, x.shape[-1]]), 0)
+def _by_channel(sums: list[Tensor]) -> list[Tensor]:
+    return [tf.reduce_sum(tf.reshape(x, [-1, x.shape[-1]]), 0) for x in sums]
 
 
 def _input(z: Tensor, bias: Tensor | None) -> Tensor:
@@ -87,10 +87,10 @@ def _weighted(x: Tensor, weights: Tensor | None) -> Tensor:
     return x if weights is None else x * weights
 
 
-@kernel
+@summed
 def _sums(z: Tensor, bias: Tensor | None, weights: Tensor | None) -> tuple[Tensor, Tensor]:
     x = _input(z, bias)
-    return _total(_weighted(x, weights)), _total(_weighted(x * x, weights))
+    return _weighted(x, weights), _weighted(x * x, weights)
 
 
 @kernel
@@ -108,9 +108,9 @@ def _through_relu(dy: Tensor, y: Tensor) -> Tensor:
     return tf.where(y > 0, dy, tf.zeros_like(dy))
 
 
-@kernel
+@summed
 def _slope_sums(dy: Tensor, z: Tensor, bias: Tensor | None, mean: Tensor) -> tuple[Tensor, Tensor]:
-    return _total(as_float(dy)), _total(as_float(dy) * (_input(z, bias) - mean))
+    return as_float(dy), as_float(dy) * (_input(z, bias) - mean)
 
 
 @kernel
@@ -122,9 +122,31 @@ def _input_slopes(
     return tf.cast(dx if bias is None else tf.where(x > 0, dx, 0.0), z.dtype)
 
 
-@kernel
+@summed
+def _sum(x: Tensor) -> tuple[Tensor]:
+    return (as_float(x),)
+
+
 def _bias_slopes(dz: Tensor) -> Tensor:
-    return _total(as_float(dz))
+    return _by_channel(_sum(dz))[0]
+
+
+@kernel
+def _moment_slopes(z: Tensor, bias: Tensor, first: Tensor, second: Tensor) -> Tensor:
+    x = _input(z, bias)
+    return tf.cast(tf.where(x > 0, first + x * second, 0.0), z.dtype)
+
+
+@tf.custom_gradient
+def rectified_moments(z: Tensor, bias: Tensor) -> Any:
+    """The means over time of x = relu(z + bias) and of x².  [T, B, C] → [B, C], [B, C]"""
+    frames = z.shape[0]
+
+    def gradients(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
+        dz = _moment_slopes(z, bias, first / frames, second * (2 / frames))
+        return dz, _bias_slopes(dz)
+
+    return [total / frames for total in _sums(z, bias, None)], gradients
 
 
 def normalise_frames(
@@ -147,7 +169,8 @@ def normalise_frames(
 
     @tf.custom_gradient
     def normalised(z: Tensor, scale: Tensor, shift: Tensor, token: Tensor, *_: Tensor) -> Any:
-        totals, token = exchange.add_up(_packed(*_sums(z, bias, weights), count), token)
+        first, second = _by_channel(_sums(z, bias, weights))
+        totals, token = exchange.add_up(_packed(first, second, count), token)
         mean, variance, n = _moments(totals)
         inverse = tf.math.rsqrt(variance + NORM_EPSILON)
         factor = scale * inverse
@@ -156,7 +179,7 @@ def normalise_frames(
         def gradients(dy: Tensor, token: Tensor, *_: Tensor) -> list[Tensor]:
             if relu:
                 dy = _through_relu(dy, y)
-            dshift, centred = _slope_sums(dy, z, bias, mean)
+            dshift, centred = _by_channel(_slope_sums(dy, z, bias, mean))
             dscale = centred * inverse
             totals, token = exchange.add_up(_double(tf.stack([dshift, dscale])), token)
             s1, s2 = tf.unstack(as_float(totals) * (factor / n))

@@ -1,7 +1,7 @@
 """Elementwise work as single XLA kernels. Products stay outside them: oneDNN's are much faster."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -9,6 +9,7 @@ from tensorflow import Tensor
 
 WORTH_COMPILING = 2**17
 """Below this many elements, a kernel would not earn back the time that compiling it takes."""
+FOLDS = 8
 
 
 def _is_large(args: Any) -> bool:
@@ -23,6 +24,34 @@ def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(function)
     def call(*args: Any) -> Any:
         return (compiled if _is_large(args) else function)(*args)
+
+    return call
+
+
+def summed(function: Callable[..., Sequence[Tensor]]) -> Callable[..., list[Tensor]]:
+    """Sum each output of an elementwise function over axis 0, which its highest-rank arguments share.
+
+    XLA writes out all that it is asked to sum. Adding FOLDS slices elementwise first leaves it only that
+    fraction to write, and is three times as fast.
+    """
+
+    @kernel
+    def folded(*args: Tensor | None) -> list[Sequence[Tensor]]:
+        shape = args[0].shape  # type: ignore[union-attr]
+        size = max(shape[0] // FOLDS, 1)
+
+        def part(start: int) -> Sequence[Tensor]:
+            return function(
+                *(x if x is None or x.shape.rank < shape.rank else x[start : start + size] for x in args)
+            )
+
+        whole = shape[0] - shape[0] % size
+        sums = [tf.add_n(terms) for terms in zip(*map(part, range(0, whole, size)), strict=True)]
+        return [sums, part(whole)] if whole < shape[0] else [sums]
+
+    def call(*args: Tensor | None) -> list[Tensor]:
+        parts = folded(*args) if _is_large(args) else [function(*args)]
+        return [tf.add_n([tf.reduce_sum(x, 0) for x in terms]) for terms in zip(*parts, strict=True)]
 
     return call
 

@@ -7,13 +7,8 @@ import tensorflow as tf
 from tensorflow import Tensor
 
 from mpitrain.models import convolution, kernels
-from mpitrain.models.batch_norm import Exchange, normalise_frames, row_moments
-from mpitrain.models.layers import NORM_EPSILON, Layers, as_float, deviation
-
-
-def _rectified_moments(x: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
-    x = tf.nn.relu(as_float(x) + bias)
-    return tf.reduce_mean(x, 0), tf.reduce_mean(x * x, 0)
+from mpitrain.models.batch_norm import Exchange, normalise_frames, rectified_moments, row_moments
+from mpitrain.models.layers import NORM_EPSILON, Layers, deviation
 
 
 class TrainingLayers(Layers):
@@ -80,7 +75,7 @@ class TrainingLayers(Layers):
         """The batch's statistics follow from the rows' own, so the normalised frames are never written."""
         if self._is_frozen(name):
             return super().pooled_norm(name, x, rectified_with)
-        means, squares = self.fused(_rectified_moments, x, rectified_with)
+        means, squares = rectified_moments(x, rectified_with)
         variances = squares - means * means
         mean, variance = row_moments(self.exchange, means, variances, self.row_weights)
         self._observe(name, mean, variance)

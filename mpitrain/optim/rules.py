@@ -45,7 +45,7 @@ def adamw(
     decay: float,
     t: int,
 ) -> None:
-    """x ← x − rate·(m̂ / (√v̂ + ε) + λx), with m̂ and v̂ the moments after t updates, corrected for their start"""
+    """x ← x − rate·(m̂ / (√v̂ + ε) + λx), with m̂ and v̂ the bias-corrected moments after t updates"""
     first, second = moments
     first += (1 - config.momentum) * (g - first)
     second += (1 - ADAM_BETA2) * (g * g - second)

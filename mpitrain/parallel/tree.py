@@ -79,7 +79,7 @@ class Tree:
         return move(total(self._root), self._owner(self._root), 0)
 
     def start_scatter(self, partials: Partials, parts: Sequence[range], tag: int) -> Callable[[], np.ndarray]:
-        """Start a reduce-scatter. The function returned completes it, and gives this rank's part of the sum."""
+        """Start a reduce-scatter. The function returned completes it, giving this rank's part."""
         comm, mine = self._comm, parts[self._comm.rank]
         pieces = {node: array[mine.start : mine.stop] for node, array in partials.items()}
         requests = []

@@ -108,7 +108,8 @@ class DevCheck:
             comm, self._embedder, corpus, np.arange(len(corpus)), self._max_frames
         )
         if left_out := np.setdiff1d(np.arange(len(corpus)), worked).tolist():
-            problem = f"{corpus.path}: {len(left_out)} utterances, such as {corpus.id(left_out[0])!r}, are unusable."
+            first = corpus.id(left_out[0])
+            problem = f"{corpus.path}: {len(left_out)} utterances, such as {first!r}, are unusable."
             if not len(worked):
                 raise InputError(f"{problem} Run `mpitrain validate` on it.", everywhere=True)
             self._note(f"{problem} The dev check leaves them out.")

@@ -178,8 +178,8 @@ class Loop:
         state, train = self.state, self.config.train
         if state.rollbacks >= train.max_rollbacks:
             raise Failure(
-                f"step {state.step}: the loss or gradient is still not finite after {state.rollbacks} rollbacks, "
-                "each of which halved the rate. The checkpoints are whole.\n"
+                f"step {state.step}: the loss or gradient is still not finite after {state.rollbacks} "
+                "rollbacks, each of which halved the rate. The checkpoints are whole.\n"
                 "Run `mpitrain validate` on the data, whose utterances the log names. If it is sound, set "
                 "train.precision: float32, or start a new run with a lower optim.lr or with optim.clip.",
                 everywhere=True,

@@ -58,7 +58,7 @@ def refuse_changes(state: RunState, config: Config, digests: Mapping[str, str | 
     if lines := changes(state, config, digests):
         raise InputError(
             "\n".join([
-                f"{Path(config.run_dir)}: this run is at step {state.step}, and these changes would alter it:",
+                f"{Path(config.run_dir)}: this run is at step {state.step}, and this would alter it:",
                 *lines,
                 "Undo them, or choose another run_dir (train.init starts it from this run's model).",
             ]),

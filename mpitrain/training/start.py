@@ -54,7 +54,7 @@ def _from_model(
     if taken is None:
         theirs = ", ".join(f"{key}: {value}" for key, value in init.model.model_dump().items())
         raise InputError(
-            f"train.init: the network of {config.train.init} ({theirs}) has other weights than this config's. "
+            f"train.init: the network of {config.train.init} ({theirs}) is not this config's. "
             "Give `model` those values."
         )
     notes = [f"the network ({sum(array.size for array in taken.values()):,} values)"]

@@ -45,8 +45,8 @@ def _inherit(config: Config, earlier: RunState | None) -> tuple[Config, StoredMo
             for key in config.features.model_fields_set - {"dither", "kaldi_conf"}:
                 if config.features.model_dump()[key] != theirs[key]:
                     raise InputError(
-                        f"features.{key}: {config.train.init} was trained with {theirs[key]}. Remove the key: "
-                        "a model keeps its front end."
+                        f"features.{key}: {config.train.init} was trained with {theirs[key]}. "
+                        "Remove the key: a model keeps its front end."
                     )
     inherited = {name: section for name, section in sections.items() if name not in config.model_fields_set}
     return config.model_copy(update=inherited), init
@@ -91,10 +91,10 @@ def train(config: Config, comm: Comm) -> None:
 
         setup, arrays = set_up(config, comm, threads, earlier, arrays, init)
         state = setup.state
-        if state.step and (state.step >= setup.steps or state.converged):
-            if comm.share(comm.rank == 0 and folder.is_done(config, state.step)):
-                log.info("%s is done, at step %d. Nothing has changed.", run_dir, state.step)
-                return
+        at_end = state.step and (state.step >= setup.steps or state.converged)
+        if at_end and comm.share(comm.rank == 0 and folder.is_done(config, state.step)):
+            log.info("%s is done, at step %d. Nothing has changed.", run_dir, state.step)
+            return
         train_synchronously(setup, comm, folder, stop_requests, arrays)
 
 
