@@ -163,18 +163,28 @@ def open_corpus(
     augment: AugmentConfig | None = None,
     need_speakers: bool = True,
 ) -> Corpus:
-    """Open a training set by `features` and `augment`, or data that must fit a `frontend`. Collective."""
+    """Open a training set by `features` and `augment`, or data that must fit a `frontend`. Collective.
+
+    With all three, it is a training set for a model whose front end is fixed.
+    """
     request = Request(Path(path), data.allow_commands, need_speakers)
-    root = cache_root(data.cache_dir)
+    root, tables = cache_root(data.cache_dir), _tables(request.path, comm)
+    if augment is not None and augment.needs_audio and "feats.scp" in tables:
+        if "wav.scp" not in tables:
+            raise InputError(
+                f"{path}: there is no wav.scp, and speed, noise and reverberation need the audio. "
+                "Add one, or augment with augment.specaugment only.",
+                everywhere=True,
+            )
+        tables.remove("feats.scp")
     if frontend is not None:
-        corpus = _open_for_model(request, frontend, root, comm)
+        corpus = _open_for_model(request, frontend, tables, root, comm)
         # Whole utterances are padded into batches on the host, so `device` holds these there too.
-        if data.residency in ("host", "device"):
+        if features is None and data.residency in ("host", "device"):
             memory.require_room(corpus.path, corpus.bytes, memory.shared_room(comm), "each machine's memory")
             corpus.hold(comm)
         return corpus
-    from_audio = augment is not None and augment.needs_audio
-    corpus = _open_for_training(request, features or FeaturesConfig(), from_audio, root, comm)
+    corpus = _open_for_training(request, features or FeaturesConfig(), tables, root, comm)
     if corpus.frontend.settings.normalise == "global":
         with comm.together():
             statistics = None if comm.rank else _statistics(corpus)
@@ -198,20 +208,15 @@ def _index(request: Request, root: Path, comm: Comm) -> Entry:
 
 
 def _open_for_training(
-    request: Request, settings: FeaturesConfig, from_audio: bool, root: Path, comm: Comm
+    request: Request, settings: FeaturesConfig, tables: set[str], root: Path, comm: Comm
 ) -> Corpus:
-    path, tables = request.path, _tables(request.path, comm)
+    path = request.path
     with comm.together():
         settings, recorded = matching.training_settings(path, settings)
-        if from_audio and "feats.scp" in tables and "wav.scp" not in tables:
-            raise InputError(
-                f"{path}: there is no wav.scp, and speed, noise and reverberation need the audio. "
-                "Add one, or augment with augment.specaugment only."
-            )
     if "vad.scp" in tables:
         settings = settings.model_copy(update={"vad": settings.vad.model_copy(update={"enabled": True})})
     frontend, conf = FrontEnd(settings), settings.kaldi_conf
-    if from_audio or "feats.scp" not in tables:
+    if "feats.scp" not in tables:
         return Corpus(path, _index(replace(request, compute=frontend), root, comm), frontend)
 
     vad = settings.vad if settings.vad.enabled and "vad.scp" not in tables else None
@@ -237,9 +242,8 @@ def _open_for_training(
     return Corpus(path, index, FrontEnd(settings, index.facts["dim"] if comm.share(external) else None))
 
 
-def _open_for_model(request: Request, frontend: FrontEnd, root: Path, comm: Comm) -> Corpus:
-    path, tables = request.path, _tables(request.path, comm)
-    stored = "feats.scp" in tables
+def _open_for_model(request: Request, frontend: FrontEnd, tables: set[str], root: Path, comm: Comm) -> Corpus:
+    path, stored = request.path, "feats.scp" in tables
     with comm.together():
         if tables and not stored:
             frontend.require_audio(path)

@@ -3,6 +3,7 @@ import pytest
 
 from mpitrain.comm import Comm
 from mpitrain.config.features import FeaturesConfig
+from mpitrain.data.corpus import open_corpus
 from mpitrain.data.feature_dir import write_feature_dir
 from mpitrain.errors import InputError
 from mpitrain.frontend.record import FrontEnd
@@ -46,6 +47,13 @@ def test_the_record_guards_against_another_front_end(tmp_path):
         for_model(out, FrontEnd(FeaturesConfig(bins=40)))
     with pytest.raises(InputError, match="contradicts .*frontend.json .bins 64 against 80"):
         sets.corpus(out, features={"bins": 64})
+    tuning = sets.config(out, augment={"speeds": [0.9]})
+    pinned = {
+        "features": tuning.features,
+        "augment": tuning.augment,
+        "frontend": FrontEnd(FeaturesConfig(bins=40)),
+    }
+    assert open_corpus(out, tuning.data, Comm(), **pinned).features(0).shape[1] == 40
     (out / "frontend.json").write_text('{"format": 1}')
     with pytest.raises(InputError, match="frontend.json: the record is damaged"):
         sets.corpus(out)

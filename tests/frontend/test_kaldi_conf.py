@@ -19,8 +19,8 @@ def test_what_the_file_leaves_out_has_kaldis_default(tmp_path):
 
 
 def test_a_file_as_people_save_it(tmp_path):
-    text = "\ufeff# 8 kHz\r\n\r\n --sample_frequency=8000 # phone\r\n--use-energy\r\n--dither=0\r\n--htk-compat=false\r\n"
-    text += "--snip-edges=F\r\n--high-freq=-200"
+    text = "\ufeff# 8 kHz\r\n\r\n --sample_frequency=8000 # phone\r\n--use-energy\r\n"
+    text += "--dither=0\r\n--htk-compat=false\r\n--snip-edges=F\r\n--high-freq=-200"
     expected = FeaturesConfig(bins=23, sample_rate=8000, use_energy=True, snip_edges=False, high_hz=-200)
     assert read(tmp_path / "fbank.conf", text) == expected
 
