@@ -46,6 +46,7 @@ def describe(setup: Setup, comm: Comm, residency: str) -> dict[str, object]:
         "group": config.batch.group,
         "parameters": network.layout.trained_size + setup.objective.layout.trained_size,
         "network_parameters": network.layout.trained_size,
+        "classes": len(state.classes),
         "embedding_dim": network.dim,
         "threads": state.threads,
         "precision": state.precision,
