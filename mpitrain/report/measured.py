@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 NETWORK_STAGES = ("embed", "backward")
 TRANSFER_STAGES = ("sync", "gather", "scatter", "reduce", "broadcast")
-COMPARABLE_FACTS = ("strategy", "residency", "batch_size", "parameters", "threads", "precision")
+COMPARABLE_FACTS = ("strategy", "residency", "batch_size", "group", "threads", "precision", "device")
 
 
 class Record(BaseModel):

@@ -7,6 +7,7 @@ from mpitrain.report.bottleneck import find_bottleneck
 from mpitrain.report.measured import Mean, Rank, Timing
 
 RANKS_LISTED = 16
+FACTS_SHOWN = ("strategy", "batch_size", "group", "residency", "precision", "device", "threads")
 
 
 def plural(count: int, noun: str) -> str:
@@ -57,7 +58,7 @@ def _stage_table(ranks: dict[int, Rank]) -> list[str]:
         rows[1] += ["wall", "CPU", "waiting", "work", "rank"]
     for name, parent in stage_order(list(ranks.values())).items():
         running = {n: rank.means[name] for n, rank in ranks.items() if name in rank.means}
-        label = {None: name, "step": f"  {name}"}.get(parent, f"    ({name})")
+        label = {None: name, "step": f"  {name}"}.get(parent, f"  ({name})")
         row = [label, f"{first.mean(name).wall / whole:.0%}"]
         row += _cells([running[number]] if number in running else [])
         if others:
@@ -116,8 +117,8 @@ def as_text(timing: Timing) -> str:
     if not timing.ranks[0].means:
         return "No step has been timed."
     lines = [headline(timing)]
-    if timing.facts:
-        lines.append(", ".join(f"{key} {value}" for key, value in timing.facts.items() if value is not None))
+    if facts := [f"{key} {timing.facts[key]}" for key in FACTS_SHOWN if timing.facts.get(key) is not None]:
+        lines.append(f"Settings: {', '.join(facts)}.")
     for role, ranks in timing.roles.items():
         if len(timing.roles) > 1:
             lines += ["", f"{plural(len(ranks), role)}:"]

@@ -66,16 +66,21 @@ def _figure(curve: Curve, lines: list[tuple[str, Series]]) -> Html:
     return figure(curve.title, f"(peak of {highest:.3g} cut off)" if top else "", chart(draw))
 
 
-def section(runs: list[Run]) -> Html:
-    figures = []
-    for curve in CURVES:
+def figures(curves: list[Curve], runs: list[Run]) -> list[Html]:
+    """A chart for each curve that some run has, with a line for each such run."""
+    found = []
+    for curve in curves:
         key = curve.event, curve.key
         lines = [(run.colour, run.series[key]) for run in runs if key in run.series]
         if any(series.values.any() for _, series in lines) or (lines and curve.percent):
-            figures.append(_figure(curve, lines))
-    if not figures:
+            found.append(_figure(curve, lines))
+    return found
+
+
+def section(runs: list[Run]) -> Html:
+    if not (charts := figures(CURVES, runs)):
         return note("No step has been logged yet.")
-    parts = [legend(swatch(run.colour, run.name) for run in runs), grid(figures)]
+    parts = [legend(swatch(run.colour, run.name) for run in runs), grid(charts)]
     if not any(run.events["check"] for run in runs):
         parts.append(note("There is no dev check to show. Set data.dev for dev loss, accuracy and EER."))
     return join(parts)
