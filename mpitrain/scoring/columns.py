@@ -46,6 +46,10 @@ def read_columns(path: Path) -> tuple[dict[str, int] | None, Iterator[Block]]:
     return None, _blocks(path, chain(head, lines), separator, width)
 
 
+def count_fields(count: int) -> str:
+    return "1 field" if count == 1 else f"{count} fields"
+
+
 def _holds_data(text: str) -> bool:
     """False for a comment, and for a spreadsheet's empty row."""
     return bool(text.strip(";,\t ")) and not re.match(r"#+(\s|$)", text)
@@ -57,8 +61,8 @@ def _header(fields: list[str]) -> dict[str, int] | None:
         for name, pattern in HEADINGS.items():
             if re.fullmatch(pattern, re.sub(r"[\s_-]", "", field.lower())):
                 found.setdefault(name, position)
-    # `enrol test target` could be a trial, but nobody names two utterances so.
-    return found if {"enrol", "test"} <= found.keys() else None
+    is_trial = any(re.fullmatch(r"nontarget|[-+]?[.\d]+", field) for field in fields)
+    return found if {"enrol", "test"} <= found.keys() and not is_trial else None
 
 
 def _separator(texts: list[str]) -> str | None:
@@ -123,7 +127,7 @@ def _columns(
             row += [""] * (width - len(row))  # Empty last cells. A needed one is reported by its reader.
         if len(row) != width:
             raise InputError(
-                f"{path}:{number}: {len(row)} fields, where the first line has {width}: {text[:100]!r}. "
+                f"{path}:{number}: {count_fields(len(row))}, where the first has {width}: {text[:100]!r}. "
                 "Give every line the same fields, and no id a space."
             )
         fields += row

@@ -12,7 +12,7 @@ import numpy as np
 from mpitrain.errors import InputError
 from mpitrain.files import replacing
 from mpitrain.kaldi.tables import read_table
-from mpitrain.scoring.columns import BLOCK_LINES, Block, read_columns
+from mpitrain.scoring.columns import BLOCK_LINES, Block, count_fields, read_columns
 
 log = logging.getLogger(__name__)
 
@@ -132,7 +132,9 @@ def _scores(path: Path, block: Block, column: int) -> np.ndarray:
     try:
         scores = np.fromiter(map(float, words), np.float64, len(words))
     except ValueError:
-        scores = np.fromiter(map(_number, words), np.float64, len(words))
+        # Beside decimal points, a comma would group thousands: 1,234 is not taken for 1.234 there.
+        points = any("." in word for word in words)
+        scores = np.array([np.nan if points and "," in word else _number(word) for word in words])
     if not np.isfinite(scores).all():
         row = int(np.argmin(np.isfinite(scores)))
         raise InputError(
@@ -147,8 +149,8 @@ def _trial_layout(path: Path, block: Block) -> dict[str, int]:
         return {"enrol": 0, "test": 1}
     if len(block.columns) != 3:
         raise InputError(
-            f"{path}:{block.lines[0]}: {len(block.columns)} fields. A trial is `enrol test`, with or "
-            "without a label before or after; more need a header with modelid, segmentid and targettype."
+            f"{path}:{block.lines[0]}: {count_fields(len(block.columns))}. A trial is `enrol test`, with "
+            "or without a label before or after; more need a header with modelid, segmentid and targettype."
         )
     first, last = _label_share(block.columns[0]), _label_share(block.columns[2])
     if first == last == 1 and not block.columns[2][0][-1].isalpha():
@@ -162,7 +164,7 @@ def _score_layout(path: Path, block: Block) -> dict[str, int]:
     """`enrol test score`, with a label after it as WeSpeaker writes, or `score enrol test`."""
     width = len(block.columns)
     if width not in (3, 4) or width == 4 and _label_share(block.columns[3]) < 1:
-        raise InputError(f"{path}:{block.lines[0]}: {width} fields. Lines are `enrol test score`.")
+        raise InputError(f"{path}:{block.lines[0]}: {count_fields(width)}. Lines are `enrol test score`.")
     first, last = ([_number(word) for word in block.columns[column][:100]] for column in (0, 2))
     fractional = any(value % 1 for value in first)
     if width == 3 and np.isnan(last).any() and np.isfinite(first).all() and fractional:

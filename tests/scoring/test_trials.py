@@ -36,9 +36,10 @@ def test_every_layout_gives_the_same_trials(tmp_path, text, encoding):
     assert listed(read_trials(saved(tmp_path, text, encoding=encoding))) == CLEAN
 
 
-def test_numeric_ids_are_not_taken_for_labels(tmp_path):
+def test_ids_are_not_taken_for_labels_or_headings(tmp_path):
     assert listed(read_trials(saved(tmp_path, "1 0 1\n2 1 0\n"))) == [("1", "0", True), ("2", "1", False)]
     assert listed(read_trials(saved(tmp_path, "1 0 1\n0 1 2\n"))) == [("0", "1", True), ("1", "2", False)]
+    assert listed(read_trials(saved(tmp_path, "model test 0\n"))) == [("model", "test", False)]
     assert listed(read_trials(saved(tmp_path, "1 0 target\n"))) == [("1", "0", True)]
 
 
@@ -105,7 +106,8 @@ def test_scores_are_joined_by_their_ids(tmp_path, text):
         ("a b 1\na c nan\n", "scores:2: 'nan' is not a finite score"),
         ("a b 1\na c 2\na b 3\n", "scores:3: 'a b' has another score on line 1"),
         ("a b target\na c nontarget\n", "scores:1: 'target' is not a finite score"),
-        ("1\n2\n", "scores:1: 1 fields"),
+        ("1\n2\n", "scores:1: 1 field"),
+        ("a b 0.5\na c 1,234\n", "scores:2: '1,234' is not a finite score"),
     ],
 )
 def test_bad_scores_are_refused_with_their_line(tmp_path, text, message):
