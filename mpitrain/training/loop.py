@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,6 +23,17 @@ from mpitrain.training.stopping import StopRequests
 from mpitrain.training.timing_log import TimingLog
 
 log = logging.getLogger(__name__)
+
+
+class Work(NamedTuple):
+    """What a step did."""
+
+    outcome: Outcome
+    stop: str | None
+    utterances: np.ndarray
+    """Those that the log names if the outcome is not finite."""
+    metrics: dict[str, Any]
+    """More keys for the step's line in metrics.jsonl."""
 
 
 @dataclass
@@ -73,21 +85,25 @@ class Loop:
         with timers("step"), ExitStack() as stack:
             if compiles:
                 stack.enter_context(pulse.long_job())
-            with timers("batch"):
-                batch = next(batches)
-            with timers("sync"):
-                stop = self._sync(step, batch)
-            outcome = self.strategy.step(batch, rate, margin)
+            outcome, stop, utterances, metrics = self._work(batches, step, rate, margin)
         state.step = step
-        values = outcome._asdict() | {"lr": rate, "seconds": timers.last("step")}
+        values = outcome._asdict() | {"lr": rate, "seconds": timers.last("step")} | metrics
         for head, settings in config.loss:
             if not settings.weight:
                 values[f"loss_{head}"] = None
         self.folder.record("step", step, values)
         state.skips_in_a_row = 0 if outcome.finite else state.skips_in_a_row + 1
         if not outcome.finite:
-            self._note_skip(batch)
+            self._note_skip(utterances)
         return outcome, stop
+
+    def _work(self, batches: Iterator[Batch], step: int, rate: float, margin: float) -> Work:
+        """A subclass replaces this to take its steps in another way."""
+        with self.timers("batch"):
+            batch = next(batches)
+        with self.timers("sync"):
+            stop = self._sync(step, batch)
+        return Work(self.strategy.step(batch, rate, margin), stop, batch.plan.utterances, {})
 
     def _compiles(self, step: int) -> bool:
         """Whether this is the job's first step with its crop length."""
@@ -167,9 +183,9 @@ class Loop:
             state.converged = True
             log.info("The rate is below its minimum, %g: training ends here.", schedules.final_rate(optim))
 
-    def _note_skip(self, batch: Batch) -> None:
+    def _note_skip(self, utterances: np.ndarray) -> None:
         if self.comm.rank == 0:
-            ids = list(dict.fromkeys(self.setup.corpus.id(index) for index in batch.plan.utterances))
+            ids = list(dict.fromkeys(self.setup.corpus.id(index) for index in utterances))
             self.folder.record("skip", self.state.step, {"utterances": ids})
             message = "step %d is skipped: its loss or gradient is not finite. Its utterances: %s"
             log.warning(message, self.state.step, " ".join(ids))

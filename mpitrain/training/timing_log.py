@@ -18,10 +18,11 @@ class TimingLog:
     timers: Timers
     run_dir: Path
     facts: dict[str, Any]
+    role: str = "trainer"
 
     def report(self) -> None:
         """Collective."""
-        snapshots = self.comm.gather(self.timers.snapshot())
+        snapshots = self.comm.gather(self.timers.snapshot(self.role))
         if self.comm.rank == 0 and snapshots[0]["steps"] + snapshots[0]["warm_up_steps"]:
             save_timing(self.run_dir, snapshots, self.comm.hosts, self.facts)
             log.info("%s", format_timing(snapshots, self.comm.hosts, self.facts))
