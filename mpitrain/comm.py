@@ -25,6 +25,7 @@ Request = Any
 
 SPIN_SECONDS = 0.002
 LONGEST_NAP = 0.002
+ENVELOPE_TAG, LETTER_TAG = 1001, 1002
 
 
 def even_ranges(count: int, parts: int) -> list[range]:
@@ -133,6 +134,22 @@ class Comm:
 
     def start_receive(self, array: np.ndarray, source: int, tag: int = 0) -> Request:
         return self._mpi.Irecv(_bytes(array), source, tag)
+
+    def send(self, value: Any, to: int) -> None:
+        """A JSON value, for that rank's `receive`."""
+        text = np.frombuffer(json.dumps(value).encode(), np.uint8)
+        envelope = np.array([self.rank, len(text)], np.int64)
+        parts = (envelope, ENVELOPE_TAG), (text, LETTER_TAG)
+        self.wait([self.start_send(part, to, tag) for part, tag in parts], for_arrival=True)
+
+    def receive(self, source: int | None = None) -> tuple[int, Any]:
+        """The next value that `source`, or else any rank, has sent, after the rank that sent it."""
+        envelope, source = np.empty(2, np.int64), MPI.ANY_SOURCE if source is None else source
+        self.wait([self.start_receive(envelope, source, ENVELOPE_TAG)], for_arrival=True)
+        sender, length = envelope.tolist()
+        text = np.empty(length, np.uint8)
+        self.wait([self.start_receive(text, sender, LETTER_TAG)])
+        return sender, json.loads(text.tobytes())
 
     def collect(self, value: Any) -> list[Any]:
         """Every rank's JSON value, on every rank."""

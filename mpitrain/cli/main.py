@@ -9,6 +9,7 @@ from mpitrain.cli.job import printing_once, run_job
 
 COMMANDS = {
     "train": "train a model, or go on from the last checkpoint",
+    "simulate": "train asynchronously with simulated workers, or replay a run",
     "check": "dev loss, accuracy and EER of a checkpoint",
     "timing": "time by stage and rank",
     "config": "print the full config, with comments",
@@ -48,5 +49,5 @@ def parse(argv: list[str]) -> argparse.Namespace:
 def main() -> None:
     with printing_once():
         args = parse(sys.argv[1:])
-    on_ranks, stoppable = args.command in RUN_ON_RANKS, args.command == "train"
+    on_ranks, stoppable = args.command in RUN_ON_RANKS, args.command in ("train", "simulate")
     sys.exit(run_job(lambda: args.run(args), on_ranks=on_ranks, stoppable=stoppable))

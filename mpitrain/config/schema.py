@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from mpitrain.config.asynchronous import ServerConfig, SimulateConfig
 from mpitrain.config.features import AugmentConfig, FeaturesConfig
 from mpitrain.config.section import Section
 
@@ -58,7 +59,7 @@ class ModelConfig(Section):
 
 class BatchConfig(Section):
     size: Annotated[int, Field(ge=2)] = 64
-    """Segments in the global batch."""
+    """Segments in the global batch; with an asynchronous strategy, in each worker's."""
     per_speaker: PositiveInt | None = 2
     """Segments of each speaker. null shuffles utterances."""
     frames: PositiveInt | tuple[PositiveInt, PositiveInt] = 200
@@ -210,12 +211,18 @@ class TrainConfig(Section):
 
 
 class ParallelConfig(Section):
-    strategy: Literal["root", "sharded"] = "root"
-    """root: rank 0 computes the loss and the update. sharded: all ranks share them."""
+    strategy: Literal["root", "sharded", "asgd", "sasgd", "fasgd"] = "root"
+    """root: rank 0 computes the loss and the update. sharded: all ranks share them. asgd, sasgd and
+    fasgd: rank 0 serves parameters to workers that do not wait for each other, and that rule replaces
+    optim.name."""
     threads: PositiveInt | None = None
     """Threads a rank. null: the machine's cores divided among its ranks."""
     timeout: Annotated[float, Field(ge=1)] = 600.0
     """Seconds without progress before the job ends."""
+
+    @property
+    def is_asynchronous(self) -> bool:
+        return self.strategy not in ("root", "sharded")
 
 
 class ScoringConfig(Section):
@@ -237,6 +244,8 @@ class Config(Section):
     optim: OptimConfig = OptimConfig()
     train: TrainConfig = TrainConfig()
     parallel: ParallelConfig = ParallelConfig()
+    server: ServerConfig = ServerConfig()
+    simulate: SimulateConfig = SimulateConfig()
     scoring: ScoringConfig = ScoringConfig()
 
     @model_validator(mode="after")

@@ -57,9 +57,7 @@ class Loop:
         with ExitStack() as stack:
             progress = None
             if self.comm.rank == 0:
-                bar = Progress(
-                    self.folder.path, state.step + 1, setup.steps, self.config.batch.size, train.log_every
-                )
+                bar = Progress(self.folder.path, state.step + 1, setup.steps, setup.segments, train.log_every)
                 progress = stack.enter_context(bar)
             with self.comm.together():
                 if self.comm.rank == 0:

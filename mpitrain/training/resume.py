@@ -13,7 +13,6 @@ from mpitrain.training.state import RunState
 FREE_SECTIONS = ("run_dir", "data.", "train.", "scoring.", "parallel.threads", "parallel.timeout")
 FREE_KEYS = ("optim.schedule_steps", "loss.dplda.init", "loss.dplda.base_backend")
 """With FREE_SECTIONS, the keys that may change between the jobs of a run. Data is compared by content."""
-SYNCHRONOUS = ("root", "sharded")
 
 
 def _flat(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -38,12 +37,13 @@ def changes(state: RunState, config: Config, digests: Mapping[str, str | None] |
     # Through the schema, so that a key which is newer than the checkpoint has its default.
     old = Config.model_validate(state.config)
     found = _differences(old.model_dump(mode="json"), config.model_dump(mode="json"))
-    if old.parallel.strategy in SYNCHRONOUS and config.parallel.strategy in SYNCHRONOUS:
-        found.pop("parallel.strategy", None)
+    unused: tuple[str, ...] = () if state.simulated else ("simulate.",)
+    if not (old.parallel.is_asynchronous or config.parallel.is_asynchronous):
+        unused = "parallel.strategy", "server.", "simulate."
     lines = [
         f"  {key}: was {before}, is {after}"
         for key, (before, after) in found.items()
-        if not key.startswith(FREE_SECTIONS) and key not in FREE_KEYS
+        if not key.startswith(FREE_SECTIONS + unused) and key not in FREE_KEYS
     ]
     follows_dev = config.optim.schedule == "plateau" or old.train.final == config.train.final == "best"
     for key, digest in (digests or {}).items():
@@ -64,6 +64,16 @@ def refuse_changes(state: RunState, config: Config, digests: Mapping[str, str | 
             ]),
             everywhere=True,
         )  # fmt: skip
+
+
+def require_same_command(state: RunState, config: Config, simulated: bool) -> None:
+    if state.simulated != simulated:
+        command = "simulate" if state.simulated else "train"
+        raise InputError(
+            f"{Path(config.run_dir)}: this run was made by `mpitrain {command}`, and only that goes on with "
+            "it. Choose another run_dir.",
+            everywhere=True,
+        )
 
 
 def require_agreement(comm: Comm, facts: Mapping[str, Any]) -> None:

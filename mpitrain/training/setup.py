@@ -39,6 +39,8 @@ FIXED = ("base.", ANCHOR)
 class Setup:
     config: Config
     steps: int
+    segments: int
+    """Of a step."""
     state: RunState
     corpus: Corpus
     planner: Planner
@@ -98,6 +100,7 @@ def set_up(
     earlier: RunState | None,
     arrays: Weights,
     init: StoredModel | None,
+    batches_a_step: int = 1,
 ) -> tuple[Setup, Weights]:
     """`arrays` are rank 0's from the checkpoint. Also returns the arrays that rank 0 starts from."""
     resuming = earlier is not None and earlier.step > 0
@@ -129,9 +132,9 @@ def set_up(
     }
     resume.require_agreement(comm, {f"the content of {key}": digest for key, digest in digests.items()})
 
-    steps = config.train.steps
+    steps, segments = config.train.steps, batches_a_step * config.batch.size
     if steps is None:
-        steps = math.ceil(config.train.epochs * len(planner.usable) / config.batch.size)
+        steps = math.ceil(config.train.epochs * len(planner.usable) / segments)
     classes, precision = list(planner.class_names), _precision(config, comm, earlier)
     now = RunState(
         config.model_dump(mode="json"), digests, corpus.frontend.to_json(), classes, precision, threads,
@@ -165,5 +168,5 @@ def set_up(
                 everywhere=True,
             )
     return Setup(
-        config, steps, state, corpus, planner, network, objective, embedder, dev_check, fixed
+        config, steps, segments, state, corpus, planner, network, objective, embedder, dev_check, fixed
     ), arrays

@@ -26,6 +26,7 @@ class RunState:
     converged: bool = False
     skips_in_a_row: int = 0
     rollbacks: int = 0
+    simulated: bool = False
 
     @property
     def protected(self) -> set[int]:

@@ -15,6 +15,7 @@ from mpitrain.parameters import Weights
 from mpitrain.pulse import pulse
 from mpitrain.runtime import default_threads, start_tensorflow
 from mpitrain.training import resume
+from mpitrain.training.cluster import find_cluster
 from mpitrain.training.folder import RunFolder
 from mpitrain.training.state import RunState
 from mpitrain.training.stopping import StopRequests
@@ -61,8 +62,9 @@ def _find_checkpoint(folder: RunFolder, comm: Comm) -> tuple[RunState | None, We
     return state and RunState(**state), checkpoint.arrays if checkpoint else {}
 
 
-def train(config: Config, comm: Comm) -> None:
+def train(config: Config, comm: Comm, simulated: bool = False) -> None:
     resume.require_agreement(comm, _versions() | config.model_dump(mode="json"))
+    config, cluster = find_cluster(config, comm, simulated)
     with ExitStack() as stack:
         run_dir = Path(config.run_dir)
         stop_requests = stack.enter_context(StopRequests(run_dir, config.train.time_limit, comm.rank))
@@ -74,6 +76,7 @@ def train(config: Config, comm: Comm) -> None:
         with comm.together():
             config, init = _inherit(config, earlier)
         if earlier and earlier.step:
+            resume.require_same_command(earlier, config, simulated)
             resume.refuse_changes(earlier, config)
         elif earlier and resume.changes(earlier, config):
             earlier = None  # Nothing was learnt yet, so this is simply another run.
@@ -86,16 +89,22 @@ def train(config: Config, comm: Comm) -> None:
             )
         start_tensorflow(comm, threads)
         with pulse.long_job():
+            from mpitrain.training.asynchronous import train_asynchronously
             from mpitrain.training.setup import set_up
             from mpitrain.training.synchronous import train_synchronously
 
-        setup, arrays = set_up(config, comm, threads, earlier, arrays, init)
+        batches = config.server.quorum(cluster.workers) if cluster else 1
+        setup, arrays = set_up(config, comm, threads, earlier, arrays, init, batches)
         state = setup.state
+        state.simulated = simulated
         at_end = state.step and (state.step >= setup.steps or state.converged)
         if at_end and comm.share(comm.rank == 0 and folder.is_done(config, state.step)):
             log.info("%s is done, at step %d. Nothing has changed.", run_dir, state.step)
             return
-        train_synchronously(setup, comm, folder, stop_requests, arrays)
+        if cluster:
+            train_asynchronously(setup, comm, folder, stop_requests, arrays, cluster)
+        else:
+            train_synchronously(setup, comm, folder, stop_requests, arrays)
 
 
 def _remove_if_empty(folder: Path) -> None:

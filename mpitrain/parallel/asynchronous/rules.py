@@ -1,0 +1,48 @@
+"""The update rules and the decision to transfer, as pure functions.
+
+A rule turns a gradient g, its staleness τ and the running magnitude m into a direction. The server moves
+the parameters by −(α/c) times that, for each of an update's c gradients.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+MAGNITUDE_RATE, MAGNITUDE_FLOOR, COST_FLOOR = 0.1, 1e-3, 1e-4
+
+
+def asgd(g: np.ndarray, staleness: int, m: np.ndarray) -> np.ndarray:
+    """g"""
+    return g
+
+
+def sasgd(g: np.ndarray, staleness: int, m: np.ndarray) -> np.ndarray:
+    """g / (τ + 1)"""
+    return g / (staleness + 1)
+
+
+def fasgd(g: np.ndarray, staleness: int, m: np.ndarray) -> np.ndarray:
+    """g / ((τ + 1)(m + 0.001)), where m already holds g"""
+    return g / ((staleness + 1) * (m + MAGNITUDE_FLOOR))
+
+
+RULES: dict[str, Callable[[np.ndarray, int, np.ndarray], np.ndarray]] = {
+    "asgd": asgd,
+    "sasgd": sasgd,
+    "fasgd": fasgd,
+}
+DEFAULT_RATES = {"asgd": 0.1, "sasgd": 1.0, "fasgd": 0.005}
+
+
+def default_rate(rule: str, workers: int, quorum: int) -> float:
+    return DEFAULT_RATES[rule]
+
+
+def magnitude(m: np.ndarray, g: np.ndarray) -> np.ndarray:
+    """0.9 m + 0.1 |g|"""
+    return (1 - MAGNITUDE_RATE) * m + MAGNITUDE_RATE * np.abs(g)
+
+
+def transfer_probability(mean_magnitude: float, cost: float) -> float:
+    """1 / (1 + C / (mean(m) + 0.0001))"""
+    return 1 / (1 + cost / (mean_magnitude + COST_FLOOR))
