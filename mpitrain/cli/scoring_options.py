@@ -11,9 +11,10 @@ from mpitrain.errors import InputError
 from mpitrain.scoring.calibration import read_calibration
 from mpitrain.scoring.dplda import Weights
 from mpitrain.scoring.embeddings import read_embeddings
+from mpitrain.scoring.enrolment import Enrolment
 from mpitrain.scoring.evaluation import format_metrics
 from mpitrain.scoring.metrics import Cost
-from mpitrain.scoring.system import DEFAULT_TOP, METHODS, Enrolment, System, choose_method
+from mpitrain.scoring.system import DEFAULT_TOP, METHODS, System, choose_method
 
 DEFAULT_PRIORS = (0.01, 0.05, 0.001)
 ARCHIVE_SUFFIXES = (".ark", ".scp", ".npz")

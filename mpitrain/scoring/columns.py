@@ -1,4 +1,4 @@
-"""Trial lists and score files as columns of text, however they were separated, titled or quoted."""
+"""Trial lists, score files and enrolment lists as fields, however they were separated, titled or quoted."""
 
 import csv
 import re
@@ -23,6 +23,9 @@ HEADINGS = {
     "score": r"llr|score",
 }
 
+Header = dict[str, int] | None
+"""The positions of the columns that a header names, if there is one."""
+
 
 @dataclass(frozen=True)
 class Block:
@@ -32,18 +35,30 @@ class Block:
     columns: Sequence[Sequence[str]]
 
 
-def read_columns(path: Path) -> tuple[dict[str, int] | None, Iterator[Block]]:
-    """The positions of the columns that a header names, if there is one, and at least one block."""
-    lines = (line for line in read_lines(path) if line[1][0] not in "#;," or _holds_data(line[1]))
+def _open(path: Path) -> tuple[Header, str | None, int, Iterator[tuple[int, str]]]:
+    """The header, the separator (None is white space), the first line's width, and the lines of data."""
+    lines = (line for line in read_lines(path) if line[1][0] not in "#;,`" or _holds_data(line[1]))
     head = list(islice(lines, TITLE_LINES))
     for index, (_, text) in enumerate(head):
         for separator in "\t", ";", ",", None:
             fields = _split(text, separator)
             if header := _header(fields):
-                return header, _blocks(path, chain(head[index + 1 :], lines), separator, len(fields))
-    separator = _separator([text for _, text in head])
-    width = len(_split(head[0][1], separator)) if head else 0
-    return None, _blocks(path, chain(head, lines), separator, width)
+                return header, separator, len(fields), chain(head[index + 1 :], lines)
+    first = head[0][1] if head else ""
+    separator = _separator(first)
+    return None, separator, len(_split(first, separator)), chain(head, lines)
+
+
+def read_columns(path: Path) -> tuple[Header, Iterator[Block]]:
+    """The header and at least one block."""
+    header, separator, width, lines = _open(path)
+    return header, _blocks(path, lines, separator, width)
+
+
+def read_rows(path: Path) -> tuple[Header, Iterator[tuple[int, list[str]]]]:
+    """The header, and each line's number and fields, of which there may be any number."""
+    header, separator, _, lines = _open(path)
+    return header, ((number, _split(text, separator)) for number, text in lines)
 
 
 def count_fields(count: int) -> str:
@@ -51,11 +66,11 @@ def count_fields(count: int) -> str:
 
 
 def _holds_data(text: str) -> bool:
-    """False for a comment, and for a spreadsheet's empty row."""
-    return bool(text.strip(";,\t ")) and not re.match(r"#+(\s|$)", text)
+    """False for a comment, a spreadsheet's empty row and a Markdown fence."""
+    return bool(text.strip(";,\t ")) and not re.match(r"#+(\s|$)|```", text)
 
 
-def _header(fields: list[str]) -> dict[str, int] | None:
+def _header(fields: list[str]) -> Header:
     found: dict[str, int] = {}
     for position, field in enumerate(fields):
         for name, pattern in HEADINGS.items():
@@ -65,11 +80,11 @@ def _header(fields: list[str]) -> dict[str, int] | None:
     return found if {"enrol", "test"} <= found.keys() and not is_trial else None
 
 
-def _separator(texts: list[str]) -> str | None:
+def _separator(text: str) -> str | None:
     """Ids hold no white space, so a comma separates only if none is left between commas."""
     for separator in ";", ",":
-        rows = [_split(text, separator) for text in texts]
-        if rows and len(rows[0]) > 1 and all(len(field.split()) < 2 for field in rows[0]):
+        fields = _split(text, separator)
+        if len(fields) > 1 and all(len(field.split()) < 2 for field in fields):
             return separator
     return None
 

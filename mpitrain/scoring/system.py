@@ -6,14 +6,14 @@ from pathlib import Path
 import numpy as np
 
 from mpitrain.errors import InputError
-from mpitrain.kaldi.tables import read_table
 from mpitrain.scoring.backend import read_backend
 from mpitrain.scoring.calibration import Calibration
 from mpitrain.scoring.dplda import Dplda, Piggyback, Weights
 from mpitrain.scoring.embeddings import Embeddings
+from mpitrain.scoring.enrolment import Enrolment
 from mpitrain.scoring.pairs import Cosine, Scorer, listed_pairs, project_rows, top_statistics
 from mpitrain.scoring.plda import speaker_means
-from mpitrain.scoring.trials import Trials, numbered
+from mpitrain.scoring.trials import Trials
 
 METHODS = ("cosine", "plda", "dplda")
 DEFAULT_TOP = 300
@@ -55,34 +55,6 @@ def choose_method(
     if name == "plda":
         raise InputError("--method plda: it needs --backend. Train one with `mpitrain backend`.")
     return Method(name, Cosine(0.0 if weights is None else weights["embedding.mean"]), dim)
-
-
-@dataclass(frozen=True)
-class Enrolment:
-    """What a trial's first id stands for. By default, one of the test side's utterances."""
-
-    embeddings: Embeddings | None = None
-    listing: Path | None = None
-    """Lines `id utterance utterance ...`, as in spk2utt."""
-
-    def members(self, trials: Trials, known: dict[str, int], where: object) -> tuple[np.ndarray, np.ndarray]:
-        """The rows in `known` of all enrolment utterances, and which of the trials' ids each belongs to."""
-        if self.listing is None:
-            return trials.find(trials.enrol, known, where), np.arange(len(trials.enrol.names))
-        table = read_table(self.listing)
-        lists = list(table.values())
-        groups = [
-            lists[row].split() for row in trials.find(trials.enrol, numbered(list(table)), self.listing)
-        ]
-        for name, group in zip(trials.enrol.names, groups, strict=True):
-            if missing := [member for member in group if member not in known]:
-                raise InputError(
-                    f"{self.listing}: {missing[0]!r}, of {name!r}, is missing from {where}. Add it."
-                )
-            if not group:
-                raise InputError(f"{self.listing}: {name!r} has no utterances. List them after it.")
-        rows = np.array([known[member] for group in groups for member in group])
-        return rows, np.repeat(np.arange(len(groups)), [len(group) for group in groups])
 
 
 @dataclass(frozen=True)

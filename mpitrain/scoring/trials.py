@@ -11,7 +11,7 @@ import numpy as np
 
 from mpitrain.errors import InputError
 from mpitrain.files import replacing
-from mpitrain.kaldi.tables import read_table
+from mpitrain.kaldi.tables import read_table, spellings
 from mpitrain.scoring.columns import BLOCK_LINES, Block, count_fields, read_columns
 
 log = logging.getLogger(__name__)
@@ -87,11 +87,14 @@ class Trials:
 
 def _spellings(name: str) -> Iterator[str]:
     """Trial lists name files, `id1/a/1.wav`, where data directories have ids, `id1-a-1`."""
-    stem = AUDIO_SUFFIX.sub("", name).replace("\\", "/").removeprefix("./")
-    yield from (stem, stem.replace("/", "-"), f"{stem}.wav")
-    # CN-Celeb's `test/id1-singing-1.wav`. With more folders, the last part alone would be ambiguous.
-    if stem.count("/") == 1:
-        yield stem.partition("/")[2]
+    for text in spellings("_".join(name.split())):
+        stem = AUDIO_SUFFIX.sub("", text).replace("\\", "/").removeprefix("./")
+        yield from (text, stem, stem.replace("/", "-"), f"{stem}.wav")
+        # CN-Celeb's `test/id1-singing-1.wav`, and LibriSpeech's `19/198/19-198-0001.flac`. The last part
+        # of any other path would be ambiguous.
+        *folders, last = stem.split("/")
+        if len(folders) == 1 or last.startswith("-".join([*folders, ""])):
+            yield last
 
 
 def match_ids(names: Sequence[str], known: Mapping[str, int]) -> np.ndarray:
@@ -237,7 +240,11 @@ def read_scores(path: str | Path, trials: Trials) -> np.ndarray:
 
 
 def write_scores(path: Path, trials: Trials, scores: np.ndarray) -> None:
-    enrol, test = (np.array(side.names, object) for side in (trials.enrol, trials.test))
+    """White space in an id becomes `_`, which `match_ids` takes for the same id."""
+    enrol, test = (
+        np.array(["_".join(name.split()) for name in side.names], object)
+        for side in (trials.enrol, trials.test)
+    )
     with replacing(path) as file:
         for start in range(0, len(trials), BLOCK_LINES):
             part = slice(start, start + BLOCK_LINES)

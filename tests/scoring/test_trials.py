@@ -3,7 +3,8 @@ import pytest
 
 from mpitrain.errors import InputError
 from mpitrain.scoring import columns
-from mpitrain.scoring.trials import match_ids, read_scores, read_trials, trial_speakers
+from mpitrain.scoring.enrolment import Enrolment
+from mpitrain.scoring.trials import match_ids, read_scores, read_trials, trial_speakers, write_scores
 from tests.scoring.samples import command, command_json
 
 CLEAN = [("007", "语音", True), ("007", "7", False), ("b", "语音", False)]
@@ -29,6 +30,7 @@ def saved(tmp_path, text, name="trials", encoding="utf-8"):
         "targettype\tnote\tsegmentid\tmodelid\ntarget\ttwo words\t语音\t007\nimp\t\t7\t007\nimp\t\t语音\tb\n",
         "Trials of May\n\nModel ID,Segment ID,Target Type\n007,语音,TRUE\n,,\n007,7,FALSE\nb,语音,FALSE\n",
         '# made by hand\n"007";"语音";"Target"\n"007";"7";"Nontarget"\n"b";"语音";"non-target"\n',
+        "```text\n007 语音 1\n007 7 0\nb 语音 0\n```\n",
         "007, 语音, 1,\n007, 7, 0,\nb, 语音, 0,\n",
     ],
 )
@@ -78,6 +80,9 @@ def test_a_list_may_span_many_blocks(tmp_path, monkeypatch):
         ("id1\\a\\1.WAV", "id1-a-1"),
         ("test/id1-singing-1.wav", "id1-singing-1"),
         ("abc.sph", "abc"),
+        ("19/198/19-198-1.flac", "19-198-1"),
+        ("Jose\u0301 Li/take 1.wav", "Jos\u00e9_Li-take_1"),
+        ("Jos\u00e9", "Jose\u0301"),
     ],
 )
 def test_paths_find_their_ids(name, stored):
@@ -114,6 +119,46 @@ def test_bad_scores_are_refused_with_their_line(tmp_path, text, message):
     trials = read_trials(saved(tmp_path, "a b 1\na c 0\n"))
     with pytest.raises(InputError, match=message):
         read_scores(saved(tmp_path, text, "scores"), trials)
+
+
+def test_scores_of_ids_with_spaces_are_read_back(tmp_path):
+    trials = read_trials(saved(tmp_path, "enrol,test\nan id,b\nb,an id\n"))
+    write_scores(tmp_path / "scores", trials, np.array([1.5, -2]))
+    assert read_scores(tmp_path / "scores", trials).tolist() == [1.5, -2]
+
+
+def members(tmp_path, text):
+    trials = read_trials(saved(tmp_path, "B x\nA x\n"))
+    found = Enrolment(None, saved(tmp_path, text, "list")).members(trials, {"a1": 0, "a2": 1, "b": 2}, "ark")
+    return [part.tolist() for part in found]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "A a1 a2\nB b\nunused nowhere\n",
+        "# May\n# 2\nA a1\nB b.wav\nA a2\nA a1\n",
+        "A a1,a2\nB b\n",
+        "A;a1;a2\nB;b;\n",
+        '"A","a1","a2"\n"B","b",""\n',
+        "modelid\tsegment\tside\nA\ta1\ta\nA\ta2\ta\nB\tb\ta\n",
+    ],
+)
+def test_every_enrolment_list_gives_the_same_members(tmp_path, text):
+    assert members(tmp_path, text) == [[2, 0, 1], [0, 1, 1]]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("A a1\n", "trials:1: 'B' is missing from .*list"),
+        ("A a1\nB\n", "list: 'B' has no utterances"),
+        ("A a1\nB b\nA a3\n", "list:3: 'a3', of 'A', is missing from ark"),
+    ],
+)
+def test_a_bad_enrolment_list_is_refused_with_its_line(tmp_path, text, message):
+    with pytest.raises(InputError, match=message):
+        members(tmp_path, text)
 
 
 def test_speakers_come_from_utt2spk_from_paths_or_from_target_trials(tmp_path):
