@@ -46,9 +46,20 @@ def _transfer(timing: Timing) -> Cost:
     return Cost("transfer", seconds, "moving gradients and parameters", advice[0].upper() + advice[1:])
 
 
+def _without_a_core(timing: Timing) -> tuple[float, float]:
+    """The time in which a rank is kept from its core, and in which batch norm waits for one that is."""
+    # With a GPU, a rank that uses no CPU is not being kept from one.
+    if not str(timing.facts.get("device", "cpu")).lower().startswith("cpu"):
+        return 0.0, 0.0
+    ranks = timing.trainers.values()
+    own = fmean(max(mean.work - mean.cpu, 0.0) for mean in (rank.mean(*NETWORK_STAGES) for rank in ranks))
+    return own, min(own, *(rank.mean("norm_sync").waiting for rank in ranks))
+
+
 def _norm_sync(timing: Timing) -> Cost:
     # The least over ranks: the others' time holds their wait for the slowest, which is another cost.
     seconds = min(rank.mean("norm_sync").wall for rank in timing.trainers.values())
+    seconds -= _without_a_core(timing)[1]
     advice = "Set batch.group, which keeps the statistics within a rank."
     return Cost("norm_sync", seconds, "batch norm's sums over ranks", advice)
 
@@ -66,12 +77,8 @@ def _imbalance(timing: Timing) -> Cost:
 
 
 def _cores(timing: Timing) -> Cost:
-    means = [rank.mean(*NETWORK_STAGES) for rank in timing.trainers.values()]
-    # With a GPU, a rank that uses no CPU is not being kept from one.
-    on_cpu = str(timing.facts.get("device", "cpu")).lower().startswith("cpu")
-    seconds = fmean(max(mean.work - mean.cpu, 0.0) for mean in means) if on_cpu else 0.0
     advice = "Start fewer ranks on each host, lower parallel.threads, or move other work away."
-    return Cost("cores", seconds, "waiting for a free core", advice)
+    return Cost("cores", sum(_without_a_core(timing)), "waiting for a free core", advice)
 
 
 def _check(timing: Timing) -> Cost:

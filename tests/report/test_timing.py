@@ -61,6 +61,7 @@ def test_ranks_of_another_role_get_a_table_of_their_own_and_are_not_the_slowest(
 
 
 NETWORK = {"embed": 0.2, "backward": 0.4}
+CROWDED = {"backward": (0.6, 0, 0.4), "norm_sync": (0.0, 0.3)}
 
 
 @pytest.mark.parametrize(
@@ -73,6 +74,7 @@ NETWORK = {"embed": 0.2, "backward": 0.4}
         ({"norm_sync": (0.0, 0.4)}, {"norm_sync": (0.0, 0.4)}, {}, "norm_sync", "batch.group", 0.4),
         ({"norm_sync": (0.0, 0.4)}, {"embed": 0.6, "norm_sync": 0}, {}, "imbalance", "parallel.threads", 0.2),
         ({"backward": (0.8, 0, 0.4)}, {"backward": (0.8, 0, 0.4)}, {}, "cores", "parallel.threads", 0.4),
+        (CROWDED, CROWDED, {}, "cores", "parallel.threads", 0.4 / 1.1),
         ({}, {}, {"check": 4.4}, "check", "train.check_every", 0.4),
         ({}, {}, {"checkpoint": 4.4}, "checkpoint", "train.checkpoint_every", 0.4),
     ],
