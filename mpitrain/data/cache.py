@@ -21,6 +21,7 @@ from typing import Any
 import numpy as np
 
 from mpitrain.comm import Comm
+from mpitrain.data.memory import give_back
 from mpitrain.errors import InputError
 from mpitrain.files import replacing, sync_folder, write_atomically
 from mpitrain.pulse import pulse
@@ -200,6 +201,7 @@ def cached(
                     # Another job was quicker, and its entry is as good as ours.
                     if not Entry(Path(path)).is_whole():
                         raise
+        give_back()
         comm.barrier()
     _require_visible(Path(path), comm, advice)
     return Entry(Path(path))

@@ -1,5 +1,6 @@
 """How much memory there is for resident data."""
 
+import ctypes
 import os
 import shutil
 from contextlib import suppress
@@ -13,6 +14,12 @@ USABLE_SHARE = 0.8
 
 def format_size(count: float) -> str:
     return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{count / 2**20:,.1f} MiB"
+
+
+def give_back() -> None:
+    """Return freed memory to the system. Only glibc holds on to it, and only glibc has this call."""
+    with suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _cgroup_room() -> float:

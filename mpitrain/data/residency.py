@@ -13,8 +13,8 @@ from mpitrain.data.corpus import NOT_FINITE, Corpus, UnreadableUtterance
 log = logging.getLogger(__name__)
 
 AUTO_SHARE = 0.25
-AUTO_BYTES = 2**30
-"""A larger set is streamed: loading it would delay every start, and the page cache serves nearly as well."""
+AUTO_BYTES = 2**27
+"""A larger set is streamed: the page cache serves as fast, costs no time at the start, and gives way."""
 UPLOAD_FRAMES = 2**16
 
 

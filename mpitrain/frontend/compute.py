@@ -14,7 +14,7 @@ from mpitrain.pulse import pulse
 
 INT16_SCALE = 32768.0
 FLOOR = float(np.finfo(np.float32).eps)
-CHUNK_FRAMES = 1000
+CHUNK_FRAMES = 512
 
 
 def _constant(values: object) -> Tensor:
@@ -123,6 +123,11 @@ def waveform_to_features(frontend: FrontEnd, waveform: Tensor) -> tuple[Tensor, 
     )
 
 
+def _padding(count: int) -> int:
+    """Frames to add, so that an octave has eight lengths: oneDNN keeps a MiB for each that it has seen."""
+    return -count % max(16, 1 << count.bit_length() >> 4)
+
+
 @functools.lru_cache(maxsize=16)
 def analyser(frontend: FrontEnd) -> Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]:
     """A function from the samples that `frames.samples_needed` names to raw features and energies."""
@@ -139,9 +144,13 @@ def analyser(frontend: FrontEnd) -> Callable[[np.ndarray], tuple[np.ndarray, np.
     traced = graph.get_concrete_function(tf.TensorSpec([None], tf.float32))
 
     def analyse(samples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        with tf.device("/CPU:0"):
-            features, energy = traced(tf.constant(samples, tf.float32))
-        return features.numpy(), energy.numpy()
+        count = (len(samples) - frontend.frame_samples) // frontend.shift_samples + 1
+        padded = np.zeros(len(samples) + _padding(count) * frontend.shift_samples, np.float32)
+        padded[: len(samples)] = samples
+        # This executor stays on the calling thread, so a loader does not queue behind the step's kernels.
+        with tf.device("/CPU:0"), tf.experimental.function_executor_type("SINGLE_THREADED_EXECUTOR"):
+            features, energy = traced(tf.constant(padded))
+        return features.numpy()[:count], energy.numpy()[:count]
 
     return analyse
 

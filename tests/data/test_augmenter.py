@@ -114,6 +114,14 @@ def test_full_augmentation_has_the_same_bits_for_any_slices_and_residency(speech
         assert [batch.tobytes() for batch in found] == [batch.tobytes() for batch in expected]
 
 
+def test_an_utterance_shorter_than_the_crop_is_augmented_whole_and_then_repeated(tones):
+    augment = FULL | {"noise": {"probability": 1}, "specaugment": {}}
+    for _, plan, slot, row in rows(tones, augment=augment, batch={"frames": 250}):
+        period = {0.9: 109, 1: 98, 1.1: 89}[plan.speeds[slot]]
+        assert len(np.unique(row, axis=0)) == period
+        np.testing.assert_array_equal(row[period:], row[:-period])
+
+
 def test_silence_and_tiny_utterances_stay_finite(tmp_path):
     waves = {f"s{s}-0": np.zeros(8000) for s in range(2)} | {f"s{s}-0": tone(500, 0.025) for s in (2, 3)}
     for snip_edges in True, False:

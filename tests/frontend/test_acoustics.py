@@ -1,13 +1,15 @@
 import numpy as np
+import pytest
 
 from mpitrain.frontend import acoustics
 
 
-def test_reverberation_is_the_convolution_aligned_on_the_direct_sound():
+@pytest.mark.parametrize(("length", "taps"), [(500, 900), (4096, 41), (20_001, 9000)])
+def test_reverberation_is_the_convolution_aligned_on_the_direct_sound(length, taps):
     rng = np.random.default_rng(0)
-    samples, response = rng.normal(0, 0.1, 500).astype("f4"), rng.normal(0, 0.1, 900).astype("f4")
+    samples, response = rng.normal(0, 0.1, length).astype("f4"), rng.normal(0, 0.1, taps).astype("f4")
     response[40] = -2
-    expected = np.convolve(samples, response)[40:540]
+    expected = np.convolve(samples, response)[40 : 40 + length]
     expected *= np.linalg.norm(samples) / np.linalg.norm(expected)
     np.testing.assert_allclose(acoustics.reverberate(samples, response), expected, atol=1e-5)
 

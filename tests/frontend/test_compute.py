@@ -71,6 +71,17 @@ def test_features_equal_kaldi(settings):
             assert np.abs(ours - expected).mean() < 2e-4
 
 
+def test_utterances_of_every_length_reach_tensorflow_in_few_shapes(monkeypatch):
+    """Each shape costs memory that never comes back."""
+    frontend, samples, shapes, constant = front_end(), speech(170_000), set(), tf.constant
+    whole, _ = compute.raw_features(frontend, samples)
+    monkeypatch.setattr(tf, "constant", lambda values: shapes.add(len(values)) or constant(values))
+    for count in range(1, len(whole), 7):
+        features, _ = compute.raw_features(frontend, samples[: 240 + 160 * count])
+        np.testing.assert_allclose(features, whole[:count], atol=1e-4)
+    assert 1 < len(shapes) <= 24
+
+
 def test_audio_shorter_than_the_mirror_equals_kaldi():
     frontend, samples = front_end(normalise="none", snip_edges=False), speech(100)
     expected = kaldi(frontend.settings, samples)
