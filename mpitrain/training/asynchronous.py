@@ -122,8 +122,9 @@ class _Job:
         arrays.clear()
         timing = _ServerLog(**vars(self.timing), state=state, ranks=ranks)
         ServerLoop(
-            self.setup, Comm(), self.timers, state, self.folder, self.stop_requests, timing,
-            starts, self.problems, reason_to_stop,
+            setup=self.setup, comm=Comm(), timers=self.timers, strategy=state, folder=self.folder,
+            stop_requests=self.stop_requests, timing=timing, starts=starts, problems=self.problems,
+            reason_to_stop=reason_to_stop,
         ).run(iter(()))  # fmt: skip
         timing.report()
 

@@ -49,7 +49,7 @@ class ServerState:
                 self.simulation.load(arrays)
 
 
-@dataclass
+@dataclass(kw_only=True)
 class ServerLoop(Loop):
     strategy: ServerState  # type: ignore[assignment]  # Only `_work` needs more of a strategy.
     starts: dict[int, int]
