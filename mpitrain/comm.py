@@ -151,6 +151,11 @@ class Comm:
         self.wait([self.start_receive(text, sender, LETTER_TAG)])
         return sender, json.loads(text.tobytes())
 
+    @staticmethod
+    def done(request: Request) -> bool:
+        """Whether a transfer has ended. Never waits."""
+        return bool(request.Test())
+
     def collect(self, value: Any) -> list[Any]:
         """Every rank's JSON value, on every rank."""
         return self._values(value, self.allgather_rows)

@@ -45,13 +45,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_allow_commands(parser)
 
 
-def open_data(args: argparse.Namespace, frontend: FrontEnd, comm: Comm) -> Corpus:
+def open_data(
+    args: argparse.Namespace, frontend: FrontEnd, comm: Comm, need_speakers: bool = False
+) -> Corpus:
     from mpitrain.config.schema import DataConfig
     from mpitrain.data.corpus import open_corpus
 
     options = {name: getattr(args, name) for name in ("cache_dir", "residency", "allow_commands")}
     data = DataConfig(train=str(args.data), **options)
-    return open_corpus(args.data, data, comm, frontend=frontend, need_speakers=False)
+    return open_corpus(args.data, data, comm, frontend=frontend, need_speakers=need_speakers)
 
 
 def _windows(args: argparse.Namespace, frame_shift: float) -> Windows | None:

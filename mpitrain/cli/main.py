@@ -27,9 +27,10 @@ COMMANDS = {
     "verify": "compare two audio files",
     "export": "write a model as ONNX or SavedModel, front end included",
     "report": "compare runs on one HTML page",
+    "measure": "loss and gradient norm of each utterance, and the likeliest wrong labels",
     "doctor": "check the installation and measure the links between ranks",
 }
-RUN_ON_RANKS = {"train", "check", "features", "extract", "eval", "doctor"}
+RUN_ON_RANKS = {"train", "check", "features", "extract", "eval", "measure", "doctor"}
 
 
 def parse(argv: list[str]) -> argparse.Namespace:

@@ -7,6 +7,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 
 from mpitrain.config.asynchronous import ServerConfig, SimulateConfig
 from mpitrain.config.features import AugmentConfig, FeaturesConfig
+from mpitrain.config.sampling import GROUPS, SamplingConfig
 from mpitrain.config.section import Section
 
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -246,6 +247,7 @@ class Config(Section):
     parallel: ParallelConfig = ParallelConfig()
     server: ServerConfig = ServerConfig()
     simulate: SimulateConfig = SimulateConfig()
+    sampling: SamplingConfig = SamplingConfig()
     scoring: ScoringConfig = ScoringConfig()
 
     @model_validator(mode="after")
@@ -267,4 +269,21 @@ class Config(Section):
                 "batch.per_speaker: with 1, DPLDA never sees a target pair. "
                 "Use 2 or more, or set loss.dplda.weight to 0."
             )
+        return self
+
+    @property
+    def scored_groups(self) -> list[str]:
+        """The parameter groups whose gradient gives an importance score."""
+        return [group for group in GROUPS[self.sampling.layers] if getattr(self.optim.lr_scale, group)]
+
+    @model_validator(mode="after")
+    def _check_sampling(self) -> Self:
+        for refused, need in (
+            (self.parallel.is_asynchronous, "parallel.strategy root or sharded"),
+            (not self.loss.multiclass.weight, "a loss.multiclass.weight above 0: that loss gives the scores"),
+            (self.loss.dplda.weight and not self.batch.per_speaker, "batch.per_speaker for the DPLDA head"),
+            (not self.scored_groups, "an optim.lr_scale above 0 for some of sampling.layers"),
+        ):
+            if refused and self.sampling.kind == "importance":
+                raise ValueError(f"sampling.kind: importance needs {need}. Set that, or sample uniformly.")
         return self

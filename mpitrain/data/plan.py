@@ -38,6 +38,10 @@ class Plan:
     """Reverberation and noises: an `effects.EFFECTS` record for each row."""
     masks: np.ndarray | None = None
     """SpecAugment: [row, time or frequency, mask, first or stop]."""
+    weighted: bool = False
+    """Whether weights were given. If not they are 1, and the network is compiled without them."""
+    pair_weights: np.ndarray | None = None
+    """[row, row], for the pair loss. `weights` are for the class loss and the batch-norm statistics."""
 
     def __len__(self) -> int:
         return len(self.utterances)
@@ -143,15 +147,21 @@ class Planner:
                     break
 
     def plan_for(
-        self, step: int, utterances: np.ndarray, weights: np.ndarray | None = None, stream: int = 0
+        self,
+        step: int,
+        utterances: np.ndarray,
+        weights: np.ndarray | None = None,
+        stream: int = 0,
+        pair_weights: np.ndarray | None = None,
     ) -> Plan:
         """Crops and augmentation for the given utterances. With `batch.group`, the rows are reordered."""
-        corpus, count = self._corpus, len(utterances)
+        corpus, count, weighted = self._corpus, len(utterances), weights is not None
         utterances = np.asarray(utterances, np.int64)
         weights = np.ones(count, np.float32) if weights is None else np.asarray(weights, np.float32)
         if self._batch.group:
             order = _spread(corpus.labels[utterances], self._batch.group)
             utterances, weights = utterances[order], weights[order]
+            pair_weights = None if pair_weights is None else pair_weights[np.ix_(order, order)]
         labels = corpus.labels[utterances]
         # A speaker's segments share a speed, or they would stop being a target pair.
         choice = (mix(self._seed % 2**64, step, stream, SPEEDS, labels) % len(self._speeds)).astype(np.int32)
@@ -171,6 +181,8 @@ class Planner:
             masks=draw_masks(
                 self._augment, count, (frames, corpus.frontend.dim), self._random(MASKS, step, stream)
             ),
+            weighted=weighted,
+            pair_weights=pair_weights,
         )
 
     def _starts(

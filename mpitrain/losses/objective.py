@@ -70,6 +70,8 @@ class Objective:
                 dplda.pair_prices(plan.labels, plan.originals, self.config.dplda.p_target), "f"
             ),
         }
+        if plan.pair_weights is not None:
+            batch["pair_weights"] = plan.pair_weights[rows.start : rows.stop]
         if self._base:
             batch["base"] = self._base.scores(plan.utterances[rows.start : rows.stop], plan.utterances)
         inputs = tf.nest.map_structure(tf.constant, (self.layout.unpack(heads), embeddings, batch))
@@ -118,7 +120,7 @@ class Objective:
         is_target = mine("labels") == batch["labels"]
         losses = dplda.pair_losses(scores, is_target, batch["prices"], self.config.dplda.p_target)
         fair = mine("originals") != batch["originals"]
-        return tf.reduce_sum(tf.where(fair, mine("weights") * batch["weights"] * losses, 0.0))
+        return tf.reduce_sum(tf.where(fair, batch.get("pair_weights", 1.0) * losses, 0.0))
 
     def _class_loss(self, weights: dict[str, Tensor], embeddings: Tensor, batch: dict[str, Tensor]) -> Tensor:
         config, rows = self.config.multiclass, batch["rows"]

@@ -59,7 +59,7 @@ class Blocks:
     def _forward(self, batch: Batch, block: int) -> tuple[np.ndarray, Backward]:
         pulse.beat()
         plan, local = batch.plan, self._local(block)
-        weights = None if (plan.weights == 1).all() else plan.weights[self.rows_to_load][local]
+        weights = plan.weights[self.rows_to_load][local] if plan.weighted else None
         payload = tuple(part[local] for part in batch.payload)
         return self._pass.forward(payload, weights, key=plan.step * self._size + self.spans[block].start)
 

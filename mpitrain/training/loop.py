@@ -14,6 +14,7 @@ from mpitrain.data.loader import Batch
 from mpitrain.errors import Failure, InputError, Stopped
 from mpitrain.optim import schedules
 from mpitrain.parallel.strategy import Outcome, Strategy
+from mpitrain.parameters import Weights
 from mpitrain.pulse import pulse
 from mpitrain.timers import Timers
 from mpitrain.training.folder import RunFolder
@@ -152,9 +153,13 @@ class Loop:
                 -(train.average if train.final == "average" else 1) :
             ]
         with self.timers("checkpoint"):
-            arrays = self.strategy.gather_state()
+            arrays = self._arrays()
             with self.comm.together():
-                self.folder.save(state, arrays | self.setup.fixed)
+                self.folder.save(state, arrays)
+
+    def _arrays(self) -> Weights:
+        """What a checkpoint holds. Collective."""
+        return self.strategy.gather_state() | self.setup.fixed
 
     def _check(self) -> None:
         state, optim = self.state, self.config.optim

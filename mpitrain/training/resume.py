@@ -11,7 +11,7 @@ from mpitrain.errors import InputError
 from mpitrain.training.state import RunState
 
 FREE_SECTIONS = ("run_dir", "data.", "train.", "scoring.", "parallel.threads", "parallel.timeout")
-FREE_KEYS = ("optim.schedule_steps", "loss.dplda.init", "loss.dplda.base_backend")
+FREE_KEYS = ("optim.schedule_steps", "loss.dplda.init", "loss.dplda.base_backend", "sampling.scorers")
 """With FREE_SECTIONS, the keys that may change between the jobs of a run. Data is compared by content."""
 
 

@@ -82,6 +82,10 @@ class StopRequests:
             with suppress(FileNotFoundError):
                 self._file.replace(self._file.with_name(STOP_SEEN))
 
+    def pass_on(self, reason: str) -> None:
+        """Take over the reason of a rank that has no part in the agreement."""
+        self._caught.name = self._caught.name or reason
+
     def reason(self) -> str | None:
         """What asks for a stop, worded to follow "stopped by"; None if nothing does."""
         if self._looks_for_file and self._file.exists():

@@ -54,24 +54,31 @@ def describe(setup: Setup, comm: Comm, residency: str) -> dict[str, object]:
     }
 
 
+def start_strategy(
+    setup: Setup, comm: Comm, timers: Timers, loader: Loader, arrays: Weights
+) -> tuple[Strategy, range]:
+    """The strategy, which takes over rank 0's `arrays`, and the rows of a batch that this rank must load."""
+    config, network, frozen = setup.config, setup.network, frozen_groups(setup.config.optim)
+    blocks = Blocks(comm, timers, config.batch, network, loader.features, setup.state.precision, frozen)
+    trained = TrainedState(network.layout, setup.objective.layout, config.optim)
+    kind = STRATEGIES[config.parallel.strategy]
+    strategy: Strategy = kind(comm, timers, config.optim, blocks, setup.objective, trained)
+    strategy.load_state(arrays)
+    arrays.clear()
+    if idle := blocks.counts.count(0):
+        log.warning("%d of the ranks have no rows. Raise batch.size, or start fewer ranks.", idle)
+    return strategy, blocks.rows_to_load
+
+
 def train_synchronously(
     setup: Setup, comm: Comm, folder: RunFolder, stop_requests: StopRequests, arrays: Weights
 ) -> None:
-    config, state, network, timers = setup.config, setup.state, setup.network, Timers()
+    config, state, timers = setup.config, setup.state, Timers()
     with closing(Loader(setup.corpus, setup.planner, config, comm)) as loader:
         folder.begin(config, state.step)
-        frozen = frozen_groups(config.optim)
-        blocks = Blocks(comm, timers, config.batch, network, loader.features, state.precision, frozen)
-        trained = TrainedState(network.layout, setup.objective.layout, config.optim)
-        kind = STRATEGIES[config.parallel.strategy]
-        strategy: Strategy = kind(comm, timers, config.optim, blocks, setup.objective, trained)
-        strategy.load_state(arrays)
-        arrays.clear()
         timing = TimingLog(comm, timers, folder.path, describe(setup, comm, loader.residency))
-        if idle := blocks.counts.count(0):
-            log.warning("%d of the ranks have no rows. Raise batch.size, or start fewer ranks.", idle)
+        strategy, rows = start_strategy(setup, comm, timers, loader, arrays)
         plans = map(setup.planner.plan, itertools.count(state.step + 1))
-        loop = Loop(setup, comm, timers, strategy, folder, stop_requests, timing)
-        loop.run(loader.batches(plans, blocks.rows_to_load))
+        Loop(setup, comm, timers, strategy, folder, stop_requests, timing).run(loader.batches(plans, rows))
     timing.report()
     write_result(setup, comm, folder)

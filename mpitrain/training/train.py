@@ -65,6 +65,12 @@ def _find_checkpoint(folder: RunFolder, comm: Comm) -> tuple[RunState | None, We
 def train(config: Config, comm: Comm, simulated: bool = False) -> None:
     resume.require_agreement(comm, _versions() | config.model_dump(mode="json"))
     config, cluster = find_cluster(config, comm, simulated)
+    if config.sampling.scorers >= comm.size:
+        raise InputError(
+            f"sampling.scorers: {config.sampling.scorers} of {comm.size} ranks would leave none to train. "
+            f"Start at least {config.sampling.scorers + 1} with mpirun, or lower it.",
+            everywhere=True,
+        )
     with ExitStack() as stack:
         run_dir = Path(config.run_dir)
         stop_requests = stack.enter_context(StopRequests(run_dir, config.train.time_limit, comm.rank))
@@ -90,6 +96,7 @@ def train(config: Config, comm: Comm, simulated: bool = False) -> None:
         start_tensorflow(comm, threads)
         with pulse.long_job():
             from mpitrain.training.asynchronous import train_asynchronously
+            from mpitrain.training.importance import train_by_importance
             from mpitrain.training.setup import set_up
             from mpitrain.training.synchronous import train_synchronously
 
@@ -103,6 +110,8 @@ def train(config: Config, comm: Comm, simulated: bool = False) -> None:
             return
         if cluster:
             train_asynchronously(setup, comm, folder, stop_requests, arrays, cluster)
+        elif config.sampling.kind == "importance":
+            train_by_importance(setup, comm, folder, stop_requests, arrays)
         else:
             train_synchronously(setup, comm, folder, stop_requests, arrays)
 

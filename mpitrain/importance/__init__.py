@@ -1,0 +1,1 @@
+"""Importance sampling: gradient norms of single utterances, and batches drawn by them."""
