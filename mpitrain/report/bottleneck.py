@@ -91,6 +91,22 @@ def _checkpoint(timing: Timing) -> Cost:
     return Cost("checkpoint", timing.ranks[0].mean("checkpoint").wall, "writing checkpoints", advice)
 
 
+def _server(timing: Timing) -> Cost:
+    """What asynchronous workers lose between gradients, with advice on what the server was doing."""
+    server = timing.ranks[0]
+    transfer = "Raise batch.size or server.fetch_every. `mpitrain doctor` measures the links."
+    advice = {
+        _check(timing).advice: server.mean("check").wall,
+        _checkpoint(timing).advice: server.mean("checkpoint").wall,
+        transfer: server.mean("send", "receive").work,
+        "Raise batch.size, for more work in each update.": server.mean("update").work,
+    }
+    if timing.facts.get("softsync"):
+        advice["Raise server.softsync, or set it to null."] = server.mean("receive").waiting
+    seconds = fmean(rank.mean("push", "fetch").wall for rank in timing.trainers.values())
+    return Cost("server", seconds, "waiting for the server", max(advice, key=advice.__getitem__))
+
+
 def _network(timing: Timing) -> Cost:
     advice = "More ranks or a smaller model.width would shorten the step"
     if timing.facts.get("precision") == "float32":
@@ -114,7 +130,9 @@ OVERHEADS: list[Callable[[Timing], Cost]] = [
 def find_bottleneck(timing: Timing) -> tuple[Cost, float]:
     """The largest overhead if it is worth a change, or else the network; and its share of the time."""
     whole = max(rank.whole.wall for rank in timing.trainers.values()) or 1.0
-    cost = max((overhead(timing) for overhead in OVERHEADS), key=lambda cost: cost.seconds)
+    # A server's step is an update and a worker's a gradient, so their times cannot be set side by side.
+    overheads = [_data, _cores, _server] if timing.ranks[0].role == "server" else OVERHEADS
+    cost = max((overhead(timing) for overhead in overheads), key=lambda cost: cost.seconds)
     if cost.seconds < WORTH_A_CHANGE * whole:
         cost = _network(timing)
     return cost, cost.seconds / whole

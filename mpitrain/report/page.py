@@ -5,13 +5,23 @@ from collections.abc import Callable
 from mpitrain import __version__
 from mpitrain.report.markup import Html, join, note, tag
 from mpitrain.report.runs import Run
-from mpitrain.report.sections import curves, embeddings, sampling, settings, stages, summary, verification
+from mpitrain.report.sections import (
+    asynchronous,
+    curves,
+    embeddings,
+    sampling,
+    settings,
+    stages,
+    summary,
+    verification,
+)
 from mpitrain.report.style import CSS
 
 SECTIONS: dict[str, Callable[[list[Run]], Html | None]] = {
     "Summary": summary.section,
     "Training": curves.section,
     "Sampling": sampling.section,
+    "Asynchronous": asynchronous.section,
     "Verification": verification.section,
     "Embeddings": embeddings.section,
     "Time": stages.section,

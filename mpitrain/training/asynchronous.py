@@ -69,7 +69,8 @@ class _Job:
         )
         self.gradients = Gradients(self.timers, blocks, setup.objective)
         role = "simulator" if state.simulated else "worker" if comm.rank else "server"
-        self.timing = TimingLog(comm, self.timers, folder.path, describe(setup, comm, loader.residency), role)
+        facts = describe(setup, comm, loader.residency) | {"softsync": config.server.softsync}
+        self.timing = TimingLog(comm, self.timers, folder.path, facts, role)
         self.problems: list[BadUtterance] = []
 
     def work(self) -> None:
