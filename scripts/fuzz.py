@@ -177,8 +177,8 @@ def fuzz(seconds: float, seed: int, keep: Path) -> int:
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch), warnings.catch_warnings():
         targets = write_targets(Path(scratch))
         warnings.simplefilter("error")
-        deadline = time.monotonic() + seconds
-        while time.monotonic() < deadline:
+        deadline = time.process_time() + seconds
+        while time.process_time() < deadline:
             kind = rng.choices(list(targets), [10, 2, 2, 2, 4])[0]
             read, path = targets[kind][0], rng.choice(targets[kind][1])
             original = path.read_bytes()
@@ -211,7 +211,7 @@ def fuzz(seconds: float, seed: int, keep: Path) -> int:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--seconds", type=float, default=600)
+    parser.add_argument("--seconds", type=float, default=600, help="of CPU time")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--keep", type=Path, default=Path("fuzz-findings"), help="where bad cases go")
     args = parser.parse_args()

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import sys
 
 from mpitrain import __version__
@@ -48,6 +49,8 @@ def parse(argv: list[str]) -> argparse.Namespace:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Ids may be in a script that the locale lacks.
     with printing_once():
         args = parse(sys.argv[1:])
     on_ranks, stoppable = args.command in RUN_ON_RANKS, args.command in ("train", "simulate")

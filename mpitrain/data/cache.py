@@ -21,7 +21,7 @@ from typing import Any
 import numpy as np
 
 from mpitrain.comm import Comm
-from mpitrain.data.memory import give_back
+from mpitrain.data.memory import format_size, give_back
 from mpitrain.errors import InputError
 from mpitrain.files import replacing, sync_folder, write_atomically
 from mpitrain.pulse import pulse
@@ -33,6 +33,15 @@ MANIFEST = "entry.json"
 def cache_root(setting: str | Path | None) -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "mpitrain"
     return Path(os.path.abspath(os.path.expanduser(setting or default)))
+
+
+def require_disk(root: Path, needed: float, what: str) -> None:
+    """Ask first, so that a full disk is not found out hours later."""
+    if needed > (free := shutil.disk_usage(root).free):
+        raise InputError(
+            f"{root}: {what} would take about {format_size(needed)}, and {format_size(free)} are free. "
+            "Set data.cache_dir to a larger disk."
+        )
 
 
 def stamp(paths: Iterable[str | Path]) -> str:

@@ -4,7 +4,6 @@ import hashlib
 import json
 import logging
 import os
-import shutil
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
@@ -17,7 +16,7 @@ import numpy as np
 from mpitrain.audio.decode import AudioSource, read_audio
 from mpitrain.comm import Comm, even_ranges
 from mpitrain.data.bad import Retries
-from mpitrain.data.cache import Entry, cached, stamp
+from mpitrain.data.cache import Entry, cached, require_disk, stamp
 from mpitrain.errors import InputError
 from mpitrain.frontend.frames import energy_vad
 from mpitrain.frontend.record import FrontEnd, spectral_settings
@@ -134,7 +133,7 @@ def write_features(
 
 
 def _require_room(root: Path, sources: Sequence[AudioSource], count: int, frontend: FrontEnd) -> None:
-    """Estimate from a few utterances, so that a full disk is not found out hours later."""
+    """Estimate from a few utterances."""
     sizes = []
     for source in sources:
         try:
@@ -142,12 +141,7 @@ def _require_room(root: Path, sources: Sequence[AudioSource], count: int, fronte
         except InputError:
             continue
         sizes.append(4 * frontend.dim * frontend.count_frames(len(samples)))
-    needed, free = count * float(np.median(sizes or [0])), shutil.disk_usage(root).free
-    if needed > free:
-        raise InputError(
-            f"{root}: the features need about {needed / 2**30:,.1f} GiB, and {free / 2**30:,.1f} GiB are "
-            "free. Set data.cache_dir to a larger disk."
-        )
+    require_disk(root, count * float(np.median(sizes or [0])), "the features")
 
 
 def cached_features(data: DataDir, frontend: FrontEnd, root: Path, comm: Comm) -> Entry:

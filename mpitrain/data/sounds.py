@@ -13,7 +13,7 @@ from mpitrain.audio.decode import AudioSource
 from mpitrain.comm import Comm, even_ranges
 from mpitrain.config.schema import DataConfig
 from mpitrain.data.bad import Retries
-from mpitrain.data.cache import Entry, cache_root, cached
+from mpitrain.data.cache import Entry, cache_root, cached, require_disk
 from mpitrain.data.computed import Decoder, audio_key, recovered, with_progress
 from mpitrain.data.corpus import Corpus
 from mpitrain.errors import InputError
@@ -105,7 +105,7 @@ def _is_current(entry: Entry) -> bool:
 
 def corpus_sounds(corpus: Corpus, data: DataConfig, comm: Comm) -> Sounds:
     """The audio of a corpus that was opened for waveform augmentation, by utterance number. Collective."""
-    settings = corpus.frontend.settings
+    settings, root = corpus.frontend.settings, cache_root(data.cache_dir)
 
     def build(entry: Entry) -> dict[str, Any]:
         log.info("Decoding the audio of %s for augmentation", corpus.path)
@@ -113,10 +113,13 @@ def corpus_sounds(corpus: Corpus, data: DataConfig, comm: Comm) -> Sounds:
             tables = read_data_dir(corpus.path, data.allow_commands)
             if len(tables) != len(corpus):
                 raise InputError(f"{corpus.path}: the directory has just changed. Start the run again.")
+            if comm.rank == 0:
+                frames = int(corpus.index.array("rows").sum(dtype=np.int64))
+                require_disk(root, 2 * frames * corpus.frontend.shift_samples, "the decoded audio")
         return _decode_all(entry, tables.audio, len(tables), settings.sample_rate, settings.channel, comm)
 
     key = Path(corpus.index.facts["computed"]).name
-    return Sounds(cached(cache_root(data.cache_dir), "audio", key, comm, build, _is_current))
+    return Sounds(cached(root, "audio", key, comm, build, _is_current))
 
 
 def _list_sources(path: Path, key: str, allow_commands: bool) -> list[AudioSource]:

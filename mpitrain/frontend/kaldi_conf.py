@@ -78,9 +78,9 @@ def read_kaldi_conf(path: Path, settings: FeaturesConfig) -> FeaturesConfig:
         name, _, given = text[2:].partition("=")
         name, value = name.strip().lower().replace("_", "-"), _value(given.strip())
         if name in SETTINGS:
-            values[SETTINGS[name]], places[SETTINGS[name]] = value, place
+            values[SETTINGS[name]], places[SETTINGS[name]] = value, f"{place}: {text[:60]!r}"
         elif name == "channel":
-            values["channel"], places["channel"] = 0 if value == -1 else value, place
+            values["channel"], places["channel"] = 0 if value == -1 else value, f"{place}: {text[:60]!r}"
         elif name not in IGNORED and DEFAULT_ONLY.get(name) != value:
             raise InputError(
                 f"{place}: mpitrain cannot compute features with {text[:60]!r}. Leave features.kaldi_conf "

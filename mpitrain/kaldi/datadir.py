@@ -1,6 +1,7 @@
 """A Kaldi data directory, as columns that are aligned to its sorted utterance ids."""
 
 import math
+import re
 import sys
 from array import array
 from collections import defaultdict
@@ -32,6 +33,8 @@ TABLES = (
     "utt2session",
 )
 """The files that decide what a data directory means."""
+
+_QUOTED_ID = re.compile(r'"[^"]*"\s')
 
 Segment = tuple[str, float, float | None, int | None]
 """Recording, start, end and channel."""
@@ -121,13 +124,10 @@ class DataDir:
         if i is not None:
             self.problems.unusable[table].add(i)
 
-    def _text(self, table: str) -> Iterator[tuple[int, str]]:
+    def _text(self, table: str, may_be_empty: bool) -> Iterator[tuple[int, str]]:
         """The table's lines. An unreadable table is one problem, and hides no others."""
         try:
-            for number, text in read_lines(self.path / table):
-                if not number % 4096:
-                    pulse.beat()
-                yield number, text
+            yield from _table_lines(self.path / table, may_be_empty)
         except InputError as error:
             self.problems.messages.append(str(error))
             self._unreadable.add(table)
@@ -135,7 +135,7 @@ class DataDir:
     def _read_listing(self) -> list[str] | None:
         """Find the ids, in the table that the others must agree with. Returns the speakers."""
         table, keys, labels, numbers = self._listing, [], [], array("i")
-        for number, text in read_lines(self.path / table):
+        for number, text in _table_lines(self.path / table):
             fields = text.split()
             keys.append(fields[0])
             numbers.append(number)
@@ -143,10 +143,6 @@ class DataDir:
                 if len(fields) != 2:
                     self._note(table, number, _not_a_pair(text))
                 labels.append(sys.intern(fields[-1]))
-            if not number % 4096:
-                pulse.beat()
-        if not keys:
-            raise InputError(f"{self.path / table}: the file is empty. List the utterances in it.")
         kept: list[int] = []
         for row in sorted(range(len(keys)), key=keys.__getitem__):
             if not kept or keys[row] != keys[kept[-1]]:
@@ -164,8 +160,8 @@ class DataDir:
         """
         ids, lines = self.ids, array("i", bytes(4 * len(self.ids)))
         index: dict[str, int] = {}
-        i, has_extras = -1, False
-        for number, text in self._text(table):
+        i, extra = -1, ""
+        for number, text in self._text(table, may_be_empty=gaps):
             fields = text.split(None, 1)
             key = fields[0]
             # Tables are nearly always sorted, and then need no dictionary.
@@ -183,14 +179,14 @@ class DataDir:
             elif i >= 0:
                 yield i, number, fields[1]
             elif extras:
-                has_extras = True
+                extra = extra or f"{table}, whose line {number} has the unknown id {shorten(key)}"
             else:
                 self._note(table, number, _absent(key, self._listing))
-        if has_extras or not gaps:
+        if extra or not gaps:
             for i in np.flatnonzero(np.asarray(lines) == 0).tolist():
                 self.problems.unusable[table].add(i)
                 if table not in self._unreadable:
-                    self._note(self._listing, self._lines[self._listing][i], _absent(ids[i], table))
+                    self._note(self._listing, self._lines[self._listing][i], _absent(ids[i], extra or table))
         self._lines[table] = lines
 
     def _fill(self, table: str, column: Any, parse: Callable[[str], object], *, extras: bool) -> None:
@@ -257,7 +253,7 @@ class DataDir:
         """wav.scp beside segments. A recording with a problem gets an empty entry."""
         recordings: dict[str, str] = {}
         lines: dict[str, int] = {}
-        for number, text in read_lines(self.path / "wav.scp"):
+        for number, text in _table_lines(self.path / "wav.scp"):
             key, *rest = text.split(None, 1)
             try:
                 if lines.setdefault(key, number) != number:
@@ -269,6 +265,21 @@ class DataDir:
             except InputError as error:
                 self._note("wav.scp", number, error)
         return recordings
+
+
+def _table_lines(path: Path, may_be_empty: bool = False) -> Iterator[tuple[int, str]]:
+    """An empty table and a spreadsheet's quotes are named as such, and not as so many missing ids."""
+    lines = read_lines(path)
+    if first := next(lines, None):
+        if _QUOTED_ID.match(first[1]):
+            raise InputError(f"{path}:{first[0]}: the id is in quotes. Save the table without them.")
+        yield first
+    elif not may_be_empty:
+        raise InputError(f"{path}: the file is empty. Write it again.")
+    for line in lines:
+        if not line[0] % 4096:
+            pulse.beat()
+        yield line
 
 
 def _find_tables(folder: Path) -> list[Path]:

@@ -65,12 +65,14 @@ def find_file(text: str, base_dir: StrPath) -> str:
         return text
     unquoted = text[1:-1] if len(text) > 2 and text[0] == text[-1] and text[0] in "\"'" else text
     forms = *spellings(text), os.path.expanduser(unquoted), unquoted.replace("\\", "/")
+    # Under a locale that is not UTF-8, the name's bytes are still those in the table.
+    forms = tuple(os.fsdecode(form.encode(errors="surrogateescape")) for form in forms)
     for spelling in dict.fromkeys(forms):
         for candidate in (spelling, os.path.join(base_dir, spelling)):
             if os.path.exists(candidate):
                 # Only the file system knows where `..` leads from a linked folder.
                 return os.path.realpath(candidate) if ".." in candidate else os.path.abspath(candidate)
-    return text
+    return forms[0]
 
 
 def _split_offset(text: str) -> tuple[str, int]:

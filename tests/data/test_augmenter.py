@@ -1,3 +1,6 @@
+import shutil
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import soundfile
@@ -147,6 +150,12 @@ def test_specaugment_zeroes_the_planned_bands_and_needs_no_audio(tmp_path):
     assert 0.3 < np.mean(changed) < 0.7
     with pytest.raises(InputError, match="no wav.scp.*need the audio"):
         sets.loader(tmp_path, augment={"speeds": [0.9]})
+
+
+def test_decoded_audio_that_would_fill_the_disk_is_refused_first(tones, tmp_path, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=2**20 // 10))
+    with pytest.raises(InputError, match=r"audio would take about 0\.2 MiB, and 0\.1 MiB .*data.cache_dir"):
+        sets.loader(tones, data={"cache_dir": str(tmp_path)}, augment={"speeds": [0.9]})
 
 
 def test_bad_lists_are_refused_by_key(speech, tmp_path):

@@ -6,6 +6,7 @@ import pytest
 import soundfile
 
 from mpitrain.datasets.validate import validate
+from tests.data import sets
 from tests.kaldi import native
 from tests.launch import SHARED, mpitrain, needs_shared, python
 
@@ -131,3 +132,10 @@ def test_a_directory_that_kaldi_wrote():
     # Its first segment does end a second after the recording.
     report = validate(SHARED / "kaldi/datadir", allow_commands=True, audio=True)
     assert_problems(report, [("segments:1:", "20.89 s", "lasts 19.89 s")])
+
+
+def test_names_in_other_scripts_need_no_utf8_locale(tmp_path):
+    sets.recorded(tmp_path, {"josé-话": np.full(8000, 0.1)})
+    locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    out = mpitrain("validate", tmp_path, env=locale).stdout
+    assert r"'jos\xe9'" in out and "48 frames, no problems" in out

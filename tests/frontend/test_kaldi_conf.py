@@ -29,5 +29,5 @@ def test_a_file_as_people_save_it(tmp_path):
     "line", ["--htk-compat=true", "--vtln-warp=1.1", "--num-mel-bin=4", "num-ceps 13", "--num-mel-bins=many"]
 )
 def test_options_that_cannot_be_followed_are_refused_by_line(tmp_path, line):
-    with pytest.raises(InputError, match=r"mfcc.conf:2: "):
+    with pytest.raises(InputError, match=f"mfcc.conf:2: .*{line}"):
         read(tmp_path / "mfcc.conf", f"--dither=1\n{line}\n")
