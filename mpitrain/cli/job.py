@@ -17,6 +17,7 @@ from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdo
 from mpitrain import launcher
 from mpitrain.ending import ending, error_text
 from mpitrain.errors import Failure, Stopped
+from mpitrain.sentry import sentry
 from mpitrain.training.stopping import catching_signals
 
 log = logging.getLogger("mpitrain")
@@ -155,11 +156,18 @@ def _finish(error: BaseException) -> int:
     return status
 
 
-def run_job(command: Callable[[], None], *, on_ranks: bool, stoppable: bool = False) -> int:
+def run_job(
+    command: Callable[[], None],
+    *,
+    on_ranks: bool,
+    stoppable: bool = False,
+    find_timeout: Callable[[], float] | None = None,
+) -> int:
     """Run a command and return its exit status.
 
     `on_ranks`: the command divides its work among MPI ranks; any other runs on the first rank alone.
     `stoppable`: it asks `StopRequests`, so signals are kept for it from the start.
+    `find_timeout`: all its work is done under a `Watchdog`, and its ranks get so long to meet and to part.
     """
     launch = launcher.launch()
     rank = launch.rank if launch else 0
@@ -171,6 +179,10 @@ def run_job(command: Callable[[], None], *, on_ranks: bool, stoppable: bool = Fa
             stack.enter_context(catching_signals())
         try:
             if launch and on_ranks:
+                if find_timeout and launch.size > 1:
+                    sentry.post(rank, find_timeout())
+                    sentry.watch("at start-up")
+                    stack.callback(sentry.watch, "at the end of the job")
                 _join_ranks()
             elif launch:
                 launcher.forget_launch()

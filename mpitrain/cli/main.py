@@ -4,6 +4,7 @@ import argparse
 import importlib
 import io
 import sys
+from functools import partial
 
 from mpitrain import __version__
 from mpitrain.cli.job import printing_once, run_job
@@ -54,4 +55,5 @@ def main() -> None:
     with printing_once():
         args = parse(sys.argv[1:])
     on_ranks, stoppable = args.command in RUN_ON_RANKS, args.command in ("train", "simulate")
-    sys.exit(run_job(lambda: args.run(args), on_ranks=on_ranks, stoppable=stoppable))
+    find_timeout = partial(args.find_timeout, args) if args.command == "train" else None
+    sys.exit(run_job(partial(args.run, args), on_ranks=on_ranks, stoppable=stoppable, find_timeout=find_timeout))

@@ -23,6 +23,7 @@ from mpitrain.comm import Comm
 from mpitrain.ending import ENDED, ending, error_text
 from mpitrain.launcher import limit_launcher
 from mpitrain.pulse import pulse
+from mpitrain.sentry import sentry
 
 log = logging.getLogger(__name__)
 
@@ -113,6 +114,7 @@ class Watchdog:
             self._folder = ending.shared_folder = self._agree_on_folder()
             if self._folder is not None:
                 self._courier.start()
+        sentry.rest()
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:

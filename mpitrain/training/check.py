@@ -71,7 +71,7 @@ def check(
     # A run directory may be somebody else's, so only a config that the user names can allow commands.
     allow_commands = allow_commands or (config.data.allow_commands and not config_or_run.is_dir())
     data_config = config.data.model_copy(update={"allow_commands": allow_commands})
-    with Watchdog(comm, None, config.parallel.timeout):
+    with Watchdog(comm, run_dir if len(set(comm.hosts)) > 1 else None, config.parallel.timeout):
         start_tensorflow(comm, config.parallel.threads)
         from mpitrain.data.corpus import open_corpus
         from mpitrain.frontend.record import FrontEnd

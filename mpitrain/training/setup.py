@@ -23,7 +23,7 @@ from mpitrain.pulse import pulse
 from mpitrain.runtime import has_fast_bfloat16
 from mpitrain.scoring.dplda import BaseScorer
 from mpitrain.scoring.embeddings import read_embeddings
-from mpitrain.training import resume
+from mpitrain.training import agreement, resume
 from mpitrain.training.dev_check import DevCheck
 from mpitrain.training.piggyback import vectors_for
 from mpitrain.training.start import ANCHOR, starting_arrays
@@ -130,7 +130,9 @@ def set_up(
         "data.dev": None if dev is None else dev.digest,
         "data.base_vectors": None if vectors is None else hashlib.sha256(vectors).hexdigest(),
     }
-    resume.require_agreement(comm, {f"the content of {key}": digest for key, digest in digests.items()})
+    agreement.require_agreement(comm, {f"the content of {key}": digest for key, digest in digests.items()})
+    for opened in (corpus,) if dev is None else (corpus, dev):
+        agreement.require_same_features(comm, opened)
 
     steps, segments = config.train.steps, batches_a_step * config.batch.size
     if steps is None:

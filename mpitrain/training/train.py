@@ -1,11 +1,9 @@
 """`mpitrain train`: take the run directory, find where the run stands, and train."""
 
-import importlib.metadata
 import logging
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from mpitrain import __version__
 from mpitrain.comm import Comm
 from mpitrain.config.schema import Config
 from mpitrain.errors import InputError
@@ -14,21 +12,13 @@ from mpitrain.parallel.watchdog import Watchdog
 from mpitrain.parameters import Weights
 from mpitrain.pulse import pulse
 from mpitrain.runtime import default_threads, start_tensorflow
-from mpitrain.training import resume
+from mpitrain.training import agreement, resume
 from mpitrain.training.cluster import find_cluster
 from mpitrain.training.folder import RunFolder
 from mpitrain.training.state import RunState
 from mpitrain.training.stopping import StopRequests
 
 log = logging.getLogger(__name__)
-
-
-def _versions() -> dict[str, str]:
-    versions = {"the version of mpitrain": __version__}
-    for package in "numpy", "tensorflow":
-        with suppress(importlib.metadata.PackageNotFoundError):
-            versions[f"the version of {package}"] = importlib.metadata.version(package)
-    return versions
 
 
 def _inherit(config: Config, earlier: RunState | None) -> tuple[Config, StoredModel | None]:
@@ -63,7 +53,7 @@ def _find_checkpoint(folder: RunFolder, comm: Comm) -> tuple[RunState | None, We
 
 
 def train(config: Config, comm: Comm, simulated: bool = False) -> None:
-    resume.require_agreement(comm, _versions() | config.model_dump(mode="json"))
+    agreement.require_same_settings(comm, config)
     config, cluster = find_cluster(config, comm, simulated)
     if config.sampling.scorers >= comm.size:
         raise InputError(
@@ -76,8 +66,9 @@ def train(config: Config, comm: Comm, simulated: bool = False) -> None:
         stop_requests = stack.enter_context(StopRequests(run_dir, config.train.time_limit, comm.rank))
         if comm.rank == 0 and not run_dir.exists():
             stack.callback(_remove_if_empty, run_dir)
-        folder = RunFolder(config, comm, stack)
         stack.enter_context(Watchdog(comm, run_dir, config.parallel.timeout))
+        agreement.require_same_tables(comm, config)
+        folder = RunFolder(config, comm, stack)
         earlier, arrays = _find_checkpoint(folder, comm)
         with comm.together():
             config, init = _inherit(config, earlier)
