@@ -94,6 +94,8 @@ class Loop:
         state.skips_in_a_row = 0 if outcome.finite else state.skips_in_a_row + 1
         if not outcome.finite:
             self._note_skip(utterances)
+        elif state.regular[-1] == step - 1:
+            state.sound_step = step - 1
         return outcome, stop
 
     def _work(self, batches: Iterator[Batch], step: int, rate: float, margin: float) -> Work:
@@ -197,15 +199,15 @@ class Loop:
         state, train = self.state, self.config.train
         if state.rollbacks >= train.max_rollbacks:
             raise Failure(
-                f"step {state.step}: the loss or gradient is still not finite after {state.rollbacks} "
-                "rollbacks, each of which halved the rate. The checkpoints are whole.\n"
+                f"step {state.step}: the loss or gradient is still not finite, and the rollbacks "
+                f"(train.max_rollbacks: {train.max_rollbacks}) are used up. The checkpoints are whole.\n"
                 "Run `mpitrain validate` on the data, whose utterances the log names. If it is sound, set "
                 "train.precision: float32, or start a new run with a lower optim.lr or with optim.clip.",
                 everywhere=True,
             )
         state.rollbacks += 1
         state.skips_in_a_row = 0
-        self._go_back("rollback", state.regular[-1], f"{train.max_skips} steps in a row were not finite")
+        self._go_back("rollback", state.sound_step, f"{train.max_skips} steps in a row were not finite")
 
     def _go_back(self, event: str, step: int | None, cause: str) -> None:
         """Take the arrays of a checkpoint and halve the rate. The step, and so the batches, go on."""

@@ -5,6 +5,7 @@ import logging
 import numpy as np
 
 from mpitrain.comm import Comm
+from mpitrain.errors import InputError
 from mpitrain.inference.folder import StoredModel, write_model
 from mpitrain.parameters import Weights
 from mpitrain.training.checkpoints import Checkpoints
@@ -41,10 +42,22 @@ def _chosen_steps(setup: Setup) -> list[int]:
     return [state.step]
 
 
+def _whole(checkpoints: Checkpoints, steps: list[int], last: int) -> list[int]:
+    """Those of the steps whose checkpoints can be read, or else the last: a run is not lost for one."""
+    whole = []
+    for step in steps:
+        try:
+            whole.append(step if step == last else checkpoints.load(step).step)
+        except InputError as error:
+            log.warning("%s The model is made without it.", error)
+    return whole or [last]
+
+
 def write_result(setup: Setup, comm: Comm, folder: RunFolder) -> None:
     config, steps, weights = setup.config, _chosen_steps(setup), {}
     with comm.together():
         if comm.rank == 0:
+            steps = _whole(folder.checkpoints, steps, setup.state.step)
             weights = average(folder.checkpoints, steps)
     weights = share_arrays(comm, weights)
     setup.embedder.set_weights(weights)

@@ -18,6 +18,9 @@ class RunState:
     regular: list[int] = field(default_factory=list)
     """The last checkpoints that train.checkpoint_every asked for. Rollback and averaging use only these,
     so that the checkpoint of an interruption changes nothing."""
+    sound_step: int = 0
+    """The last regular checkpoint from which a finite step was taken. A later one may hold the very
+    weights that give no finite loss, so a rollback comes here."""
     best_step: int | None = None
     best_loss: float | None = None
     stale_checks: int = 0
@@ -30,4 +33,4 @@ class RunState:
 
     @property
     def protected(self) -> set[int]:
-        return {*self.regular, *([] if self.best_step is None else [self.best_step])}
+        return {*self.regular, self.sound_step, *([] if self.best_step is None else [self.best_step])}
