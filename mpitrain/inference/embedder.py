@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
+from itertools import groupby, islice
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -17,8 +19,9 @@ if TYPE_CHECKING:
 
 CHUNK_FRAMES = 10_000
 """A longer utterance is embedded in equal chunks of at most this length, and these are averaged."""
-CPU_BATCH_FRAMES, GPU_BATCH_FRAMES = 3_000, 30_000
-MOST_PADDING = 0.1
+CPU_BATCH_FRAMES, GPU_BATCH_FRAMES = 1_000, 30_000
+LENGTH_BITS = 4
+"""Lengths are padded to this many significant bits: by 4% on average, and by an eighth at most."""
 
 Read = Callable[[int, int, int], np.ndarray]
 """(item, first frame, end frame) → features [end − first, bins]"""
@@ -44,7 +47,6 @@ class Embedder:
         names = [slot.name for slot in network.layout.slots]
         self._weights = {name: tf.Variable(weights[name], trainable=False) for name in names}
         self._batch_frames = GPU_BATCH_FRAMES if tf.config.get_visible_devices("GPU") else CPU_BATCH_FRAMES
-        self._graphs: dict[bool, Callable[..., tf.Tensor]] = {}
 
     def set_weights(self, weights: Mapping[str, np.ndarray]) -> None:
         for name, variable in self._weights.items():
@@ -80,36 +82,35 @@ class Embedder:
                     sums[chunk.item] += embedding * (chunk.frames / lengths[chunk.item])
         return sums.astype(np.float32), failed
 
+    def _padded(self, frames: int) -> int:
+        """Each new shape costs oneDNN as much as a few seconds of speech, so few lengths are used."""
+        frames = max(frames, self.network.context)
+        step = 2 ** max(frames.bit_length() - LENGTH_BITS, 0) if self.network.masks else 1
+        return -(-frames // step) * step
+
     def _batches(self, longest_first: list[Chunk]) -> Iterator[list[Chunk]]:
-        padding = MOST_PADDING if self.network.masks else 0
-        batch: list[Chunk] = []
-        for chunk in longest_first:
-            longest = (batch[0] if batch else chunk).frames
-            full = (len(batch) + 1) * max(longest, self.network.context) > self._batch_frames
-            if batch and (full or chunk.frames < (1 - padding) * longest):
+        for length, alike in groupby(longest_first, lambda chunk: self._padded(chunk.frames)):
+            while batch := list(islice(alike, max(self._batch_frames // length, 1))):
                 yield batch
-                batch = []
-            batch.append(chunk)
-        if batch:
-            yield batch
 
     def _run(self, matrices: list[np.ndarray]) -> np.ndarray:
         """A matrix shorter than the network's context is repeated to that length."""
         lengths = np.array([max(len(matrix), self.network.context) for matrix in matrices], np.int32)
-        bins = matrices[0].shape[1]
-        features = np.zeros((len(matrices), lengths.max(), bins), np.float32)
+        bins = self.network.bins
+        features = np.zeros((len(matrices), self._padded(int(lengths.max())), bins), np.float32)
         for row, matrix, length in zip(features, matrices, lengths, strict=True):
             row[:length] = matrix if len(matrix) == length else np.resize(matrix, (length, bins))
-        padded = bool(lengths.min() < lengths.max())
         with pulse.long_job():
-            if padded not in self._graphs:
-                self._graphs[padded] = self._trace(bins, padded)
-            return self._graphs[padded](tf.constant(features), tf.constant(lengths)).numpy()
+            return self._graph(tf.constant(features), tf.constant(lengths)).numpy()
 
-    def _trace(self, bins: int, padded: bool) -> Callable[..., tf.Tensor]:
+    @cached_property
+    def _graph(self) -> Callable[..., tf.Tensor]:
         def embed(features: tf.Tensor, lengths: tf.Tensor) -> tf.Tensor:
             weights = {name: variable.value() for name, variable in self._weights.items()}
-            return self.network.embed(weights, features, lengths if padded else None)
+            return self.network.embed(weights, features, lengths if self.network.masks else None)
 
-        signature = tf.TensorSpec([None, None, bins], tf.float32), tf.TensorSpec([None], tf.int32)
+        signature = (
+            tf.TensorSpec([None, None, self.network.bins], tf.float32),
+            tf.TensorSpec([None], tf.int32),
+        )
         return tf.function(embed, autograph=False).get_concrete_function(*signature)

@@ -34,6 +34,14 @@ def test_an_embedding_does_not_depend_on_its_batch(name):
     assert list(failed) == [7]
 
 
+def test_many_lengths_make_few_shapes_with_little_padding():
+    embedder, shapes, lengths = Embedder(*random_network("xvector", BINS)), [], range(200, 800)
+    embedder._graph = lambda features, _: shapes.append(features.shape) or features[:, 0]
+    embedder.embed(lengths, lambda _, start, stop: np.zeros((stop - start, BINS), np.float32))
+    assert len({frames for _, frames, _ in shapes}) == 17
+    assert 1 < sum(rows * frames for rows, frames, _ in shapes) / sum(lengths) < 1.05
+
+
 def test_a_long_recording_is_read_in_equal_chunks_and_averaged(monkeypatch):
     monkeypatch.setattr(module, "CHUNK_FRAMES", 100)
     network, weights = random_network("xvector", BINS)
