@@ -107,6 +107,12 @@ def _server(timing: Timing) -> Cost:
     return Cost("server", seconds, "waiting for the server", max(advice, key=advice.__getitem__))
 
 
+def _scoring(timing: Timing) -> Cost:
+    advice = "Raise sampling.interval, lower sampling.utterances, or set sampling.scorers."
+    seconds = max(rank.mean("score").wall for rank in timing.trainers.values())
+    return Cost("scoring", seconds, "scoring utterances for importance sampling", advice)
+
+
 def _network(timing: Timing) -> Cost:
     advice = "More ranks or a smaller model.width would shorten the step"
     if timing.facts.get("precision") == "float32":
@@ -124,6 +130,7 @@ OVERHEADS: list[Callable[[Timing], Cost]] = [
     _cores,
     _check,
     _checkpoint,
+    _scoring,
 ]
 
 

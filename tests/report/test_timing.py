@@ -75,6 +75,7 @@ CROWDED = {"backward": (0.6, 0, 0.4), "norm_sync": (0.0, 0.3)}
         ({"norm_sync": (0.0, 0.4)}, {"embed": 0.6, "norm_sync": 0}, {}, "imbalance", "parallel.threads", 0.2),
         ({"backward": (0.8, 0, 0.4)}, {"backward": (0.8, 0, 0.4)}, {}, "cores", "parallel.threads", 0.4),
         (CROWDED, CROWDED, {}, "cores", "parallel.threads", 0.4 / 1.1),
+        ({}, {}, {"score": 4.4}, "scoring", "sampling.interval", 0.4),
         ({}, {}, {"check": 4.4}, "check", "train.check_every", 0.4),
         ({}, {}, {"checkpoint": 4.4}, "checkpoint", "train.checkpoint_every", 0.4),
     ],

@@ -68,6 +68,7 @@ def _histogram(run: Run, result: Evaluation) -> Html:
             shares = 100 * np.histogram(scores, edges)[0] / len(scores)
             axes.stairs(shares, edges, fill=True, color=colour, alpha=0.35)
             axes.stairs(shares, edges, color=colour)
+        axes.locator_params("x", nbins=6)
         axes.set(xlabel="score", ylabel="share of the class (%)")
 
     entries = (swatch(colour, f"{len(scores):,} {name} trials") for name, (scores, colour) in classes.items())
