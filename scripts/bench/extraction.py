@@ -1,0 +1,85 @@
+"""Time `mpitrain extract` against the PyTorch peer's forward pass, in float32 on one thread, by turns.
+
+Our time is the whole command but for importing TensorFlow: it reads the model and the cached features,
+builds the graph and writes the archive. The peer's is its network alone, in the faster of its two modes.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+
+from mpitrain.cli.main import parse
+from mpitrain.comm import Comm
+from mpitrain.config.schema import BUILT_IN_NETWORKS, DataConfig, LossConfig, ModelConfig
+from mpitrain.data.corpus import open_corpus
+from mpitrain.frontend.record import FrontEnd
+from mpitrain.inference.folder import StoredModel, write_model
+from mpitrain.runtime import start_tensorflow
+
+HERE = Path(__file__).resolve().parent
+
+
+def write_untrained(folder: Path, name: str) -> None:
+    from mpitrain.models.network import Network
+
+    network = Network(ModelConfig(name=name), FrontEnd().dim)
+    weights = network.initial_weights(0) | {"embedding.mean": np.zeros(network.dim)}
+    write_model(folder, StoredModel(network.config, FrontEnd(), weights, [], "cosine", LossConfig(), 0))
+
+
+def ours(model: Path, data: Path, out: Path) -> float:
+    args = parse(["extract", str(model), str(data), str(out)])
+    start = time.perf_counter()
+    args.run(args)
+    return time.perf_counter() - start
+
+
+def peer(python: Path, name: str, lengths: list[int]) -> dict[str, float]:
+    command = [python, HERE / "peer/forward_time.py", "--model", name]
+    return json.loads(subprocess.check_output(command, input=json.dumps(lengths).encode()))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("data", type=Path, metavar="DATA", help="a data directory of audio")
+    add("--model", action="append", choices=BUILT_IN_NETWORKS, help="may be repeated; default: all")
+    add("--rounds", type=int, default=3)
+    add("--peer", type=Path, default=HERE.parents[1] / ".venv-peer/bin/python", help="a Python with torch")
+    args = parser.parse_args()
+    start_tensorflow(Comm(), 1)
+    config = DataConfig(train=str(args.data))
+    corpus = open_corpus(args.data, config, Comm(), frontend=FrontEnd(), need_speakers=False)
+    lengths = corpus.frames[corpus.frames > 0].tolist()
+    frames, shift = sum(lengths), corpus.frontend.frame_shift
+    print(
+        f"Times real time on {len(lengths):,} utterances ({frames * shift:,.0f} s), median of {args.rounds}.\n"
+    )
+    print("| Network | `extract` | PyTorch, one at a time | PyTorch, batches | Ratio to the faster |")
+    print("|---|--:|--:|--:|--:|")
+    met = True
+    for name in args.model or BUILT_IN_NETWORKS:
+        rounds = []
+        with tempfile.TemporaryDirectory() as scratch:
+            write_untrained(Path(scratch, "model"), name)
+            for _ in range(args.rounds):
+                seconds = ours(Path(scratch), args.data, Path(scratch, "out"))
+                rounds.append({"ours": frames / seconds} | peer(args.peer, name, lengths))
+        own, single, batched = (shift * median(one[key] for one in rounds) for key in rounds[0])
+        ratio = own / max(single, batched)
+        met &= ratio >= 1
+        figures = f"{own:.0f} | {single:.0f} | {batched:.0f} | {ratio:.2f}"
+        print(f"| {name} | {figures} |", flush=True)
+    if not met:
+        sys.exit("Extraction is slower than the peer.")
+
+
+if __name__ == "__main__":
+    main()
