@@ -105,7 +105,8 @@ def _output(
 
 @kernel
 def _through_relu(dy: Tensor, y: Tensor) -> Tensor:
-    return tf.where(y > 0, dy, tf.zeros_like(dy))
+    # A product, because XLA selects among bfloat16 values ten times as slowly.
+    return tf.cast(as_float(dy) * as_float(as_float(y) > 0), dy.dtype)
 
 
 @summed

@@ -1,10 +1,10 @@
-"""A three-tap convolution in fewer multiplications, by Winograd's minimal filtering.
+"""Three-tap convolutions in fewer multiplications, by Winograd's minimal filtering.
 
-A tile of m outputs is Aᵀ[(G·kernel) ⊙ (Bᵀ·inputs)]: m + 2 matrix products instead of 3m. float32 takes
-tiles of four. bfloat16 takes tiles of two, whose transforms only add and halve, and so round little.
+A tile of m outputs is Aᵀ[(G·kernel) ⊙ (Bᵀ·inputs)]: m + 2 matrix products instead of 3m. An image takes
+that along both axes. Tiles of two only add and halve, and so round little; tiles of four save more.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -62,83 +62,121 @@ def _transposed(matrix: Matrix) -> Matrix:
     return tuple(zip(*matrix, strict=True))
 
 
-def _tiled(x: Tensor, tiles: int, size: int, dilation: int) -> Tensor:
-    """[T, B, C] → [tiles, size, dilation·B, C]: frames that lie `dilation` apart become neighbours."""
-    x = tf.pad(x, [[0, tiles * size * dilation - x.shape[0]], [0, 0], [0, 0]])
-    return tf.reshape(x, [tiles, size, -1, x.shape[-1]])
+class Axis(NamedTuple):
+    """How one axis of the input is cut into tiles. A dilation needs the batch on the next axis."""
 
+    number: int
+    length: int
+    size: int
+    padding: int
+    dilation: int = 1
 
-def _untiled(parts: Sequence[Tensor], shape: tuple[int, ...], dtype: tf.DType) -> Tensor:
-    return tf.reshape(tf.stack([tf.cast(part, dtype) for part in parts], 1), [-1, *shape[1:]])[: shape[0]]
+    @property
+    def outputs(self) -> int:
+        return self.length + 2 * (self.padding - self.dilation)
 
+    @property
+    def tiles(self) -> int:
+        return -(-self.outputs // (self.size * self.dilation))
 
-def _as_rows(parts: Sequence[Tensor], dtype: tf.DType) -> list[Tensor]:
-    return [tf.reshape(tf.cast(part, dtype), [-1, part.shape[-1]]) for part in parts]
+    @property
+    def margins(self) -> list[int]:
+        """The zeros before and after the input that fill its tiles."""
+        return [self.padding, (self.tiles + 1) * self.size * self.dilation - self.length - self.padding]
 
+    def _pad(self, x: Tensor, before: int, after: int) -> Tensor:
+        return tf.pad(x, [[before, after] if at == self.number else [0, 0] for at in range(x.shape.rank)])
 
-def _by_tile(parts: Sequence[Tensor], tiles: int) -> list[Tensor]:
-    return [tf.reshape(part, [tiles, -1, part.shape[-1]]) for part in parts]
+    def _take(self, x: Tensor, *index: slice | int) -> Tensor:
+        return x[(slice(None),) * self.number + index]
+
+    def _cut(self, x: Tensor, tiles: int) -> Tensor:
+        """[…, T, B, …] → […, tiles, size, dilation·B, …]: frames `dilation` apart become neighbours."""
+        at = self.number
+        x = self._pad(x, 0, tiles * self.size * self.dilation - x.shape[at])
+        return tf.reshape(x, [*x.shape[:at], tiles, self.size, -1, *x.shape[at + 2 :]])
+
+    def _join(self, parts: Sequence[Tensor], start: int, length: int) -> Tensor:
+        at, shape = self.number, parts[0].shape
+        whole = [*shape[:at], -1, shape[at + 1] // self.dilation, *shape[at + 2 :]]
+        return self._take(tf.reshape(tf.stack(parts, at + 1), whole), slice(start, start + length))
+
+    def spread_inputs(self, x: Tensor) -> list[Tensor]:
+        x = self._cut(x, self.tiles + 1)
+        own = [self._take(x, slice(-1), at) for at in range(self.size)]
+        return _mix(TRANSFORMS[self.size].inputs, own + [self._take(x, slice(1, None), at) for at in (0, 1)])
+
+    def collect_outputs(self, products: Sequence[Tensor]) -> Tensor:
+        return self._join(_mix(TRANSFORMS[self.size].outputs, products), 0, self.outputs)
+
+    def spread_slopes(self, dy: Tensor) -> list[Tensor]:
+        slopes = tf.unstack(self._cut(dy, self.tiles), axis=self.number + 1)
+        return _mix(_transposed(TRANSFORMS[self.size].outputs), slopes)
+
+    def collect_input_slopes(self, slopes: Sequence[Tensor]) -> Tensor:
+        mixed = _mix(_transposed(TRANSFORMS[self.size].inputs), slopes)
+        parts = [self._pad(part, 0, 1) for part in mixed[: self.size]]
+        # A tile's last two inputs are the next tile's first two.
+        for at, overlap in enumerate(mixed[self.size :]):
+            parts[at] += self._pad(overlap, 1, 0)
+        return self._join(parts, self.padding, self.length)
+
+    def spread_taps(self, kernel: Tensor) -> list[Tensor]:
+        return _mix(TRANSFORMS[self.size].taps, tf.unstack(kernel))
+
+    def collect_tap_slopes(self, slopes: Sequence[Tensor]) -> Tensor:
+        return tf.stack(_mix(_transposed(TRANSFORMS[self.size].taps), slopes))
 
 
 @compiled
-def _spread_inputs(x: Tensor, tiles: int, size: int, dilation: int) -> list[Tensor]:
-    x = _tiled(x, tiles + 1, size, dilation)
-    inputs = [x[:-1, at] for at in range(size)] + [x[1:, 0], x[1:, 1]]
-    return _as_rows(_mix(TRANSFORMS[size].inputs, inputs), x.dtype)
+def _spread(x: Tensor, axes: tuple[Axis, ...], step: Callable[..., Any], dtype: tf.DType) -> list[Tensor]:
+    parts = [x]
+    for axis in axes:
+        parts = [spread for part in parts for spread in step(axis, part)]
+    return [tf.cast(part, dtype) for part in parts]
 
 
 @compiled
-def _spread_taps(kernel: Tensor, size: int, dtype: tf.DType) -> list[Tensor]:
-    return _as_rows(_mix(TRANSFORMS[size].taps, tf.unstack(kernel)), dtype)
+def _collect(
+    parts: list[Tensor], axes: tuple[Axis, ...], step: Callable[..., Any], dtype: tf.DType
+) -> Tensor:
+    for axis in reversed(axes):
+        count = axis.size + 2
+        parts = [step(axis, parts[at : at + count]) for at in range(0, len(parts), count)]
+    return tf.cast(parts[0], dtype)
 
 
-@compiled
-def _collect_outputs(products: list[Tensor], tiles: int, shape: tuple[int, ...]) -> Tensor:
-    outputs = _mix(TRANSFORMS[len(products) - 2].outputs, _by_tile(products, tiles))
-    return _untiled(outputs, shape, products[0].dtype)
+def as_rows(x: Tensor) -> Tensor:
+    return tf.reshape(x, [-1, x.shape[-1]])
 
 
-@compiled
-def _spread_slopes(dy: Tensor, tiles: int, size: int, dilation: int) -> list[Tensor]:
-    slopes = tf.unstack(_tiled(dy, tiles, size, dilation), axis=1)
-    return _as_rows(_mix(_transposed(TRANSFORMS[size].outputs), slopes), dy.dtype)
+def _times(x: Tensor, matrix: Tensor, transposed: bool = False) -> Tensor:
+    return tf.reshape(tf.matmul(as_rows(x), matrix, transpose_b=transposed), [*x.shape[:-1], -1])
 
 
-@compiled
-def _collect_input_slopes(slopes: list[Tensor], tiles: int, shape: tuple[int, ...]) -> Tensor:
-    size = len(slopes) - 2
-    mixed = _mix(_transposed(TRANSFORMS[size].inputs), _by_tile(slopes, tiles))
-    parts = [tf.pad(part, [[0, 1], [0, 0], [0, 0]]) for part in mixed[:size]]
-    # A tile's last two inputs are the next tile's first two.
-    for at, overlap in enumerate(mixed[size:]):
-        parts[at] += tf.pad(overlap, [[1, 0], [0, 0], [0, 0]])
-    return _untiled(parts, shape, slopes[0].dtype)
-
-
-@compiled
-def _collect_tap_slopes(slopes: list[Tensor]) -> Tensor:
-    return tf.stack(_mix(_transposed(TRANSFORMS[len(slopes) - 2].taps), slopes))
-
-
-def winograd(x: Tensor, kernel: Tensor, dilation: int) -> Tensor:
-    """An unpadded convolution.  [T, B, C], [3, C, D] → [T − 2·dilation, B, D]"""
-    size = 4 if x.dtype == tf.float32 else 2
-    frames = x.shape[0] - 2 * dilation
-    tiles = -(-frames // (size * dilation))
+def winograd(x: Tensor, kernel: Tensor, *axes: Axis) -> Tensor:
+    """Convolve along one axis with a [3, C, D] kernel, or along two with [3, 3, C, D]."""
+    dtype = x.dtype
 
     @tf.custom_gradient
     def product(x: Tensor, kernel: Tensor) -> Any:
-        shape = tuple(x.shape)
-        inputs = _spread_inputs(x, tiles, size, dilation)
-        taps = _spread_taps(kernel, size, x.dtype)
+        # Padded outside the kernel, which would otherwise test every element's position.
+        margins = {axis.number: axis.margins for axis in axes}
+        x = tf.pad(x, [margins.get(number, [0, 0]) for number in range(x.shape.rank)])
+        inputs = _spread(x, axes, Axis.spread_inputs, dtype)
+        taps = _spread(kernel, axes, Axis.spread_taps, dtype)
 
         def gradients(dy: Tensor) -> tuple[Tensor, Tensor]:
-            slopes = _spread_slopes(dy, tiles, size, dilation)
-            dinputs = [tf.matmul(a, b, transpose_b=True) for a, b in zip(slopes, taps, strict=True)]
-            dtaps = [tf.matmul(a, b, transpose_a=True) for a, b in zip(inputs, slopes, strict=True)]
-            return _collect_input_slopes(dinputs, tiles, shape), _collect_tap_slopes(dtaps)
+            slopes = _spread(dy, axes, Axis.spread_slopes, dtype)
+            dinputs = [_times(a, b, transposed=True) for a, b in zip(slopes, taps, strict=True)]
+            pairs = zip(inputs, slopes, strict=True)
+            dtaps = [tf.matmul(as_rows(a), as_rows(b), transpose_a=True) for a, b in pairs]
+            return (
+                _collect(dinputs, axes, Axis.collect_input_slopes, dtype),
+                _collect(dtaps, axes, Axis.collect_tap_slopes, tf.float32),
+            )
 
-        products = [tf.matmul(a, b) for a, b in zip(inputs, taps, strict=True)]
-        return _collect_outputs(products, tiles, (frames, shape[1], kernel.shape[2])), gradients
+        products = [_times(a, b) for a, b in zip(inputs, taps, strict=True)]
+        return _collect(products, axes, Axis.collect_outputs, dtype), gradients
 
     return product(x, kernel)

@@ -1,0 +1,45 @@
+import numpy as np
+import pytest
+
+from mpitrain.config.schema import ModelConfig
+from mpitrain.models.network import Network
+
+
+@pytest.mark.parametrize(
+    ("name", "parameters", "dim"),
+    [("xvector", 4_610_524, 512), ("ecapa", 6_190_720, 192), ("resnet34", 6_634_336, 256)],
+)
+def test_sizes_are_those_of_wespeakers_networks(name, parameters, dim):
+    network = Network(ModelConfig(name=name), 80)
+    assert (network.layout.trained_size, network.dim) == (parameters, dim)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        {"width": 16},
+        {"width": 16, "pooling": "attentive", "embedding_layer": 1},
+        {"name": "ecapa", "width": 16},
+        {"name": "resnet34", "width": 4},
+        {"name": "resnet34", "width": 4, "pooling": "attentive"},
+    ],
+)
+def test_padding_changes_no_embedding(model):
+    network = Network(ModelConfig(**model), 12)
+    random = np.random.default_rng(0)
+    weights = {
+        name: x + random.uniform(0, 0.02, x.shape).astype("f")
+        for name, x in network.initial_weights(0).items()
+    }
+    features, lengths = random.normal(size=(3, 41, 12)).astype("f"), np.array([41, 26, network.context], "i")
+    together = network.embed(weights, features, lengths).numpy()
+    for row, length, found in zip(features, lengths, together, strict=True):
+        alone = network.embed(weights, row[None, :length]).numpy()[0]
+        np.testing.assert_allclose(found, alone, atol=1e-5 * np.abs(alone).max())
+
+
+def test_the_seed_decides_the_starting_weights():
+    network = Network(ModelConfig(width=8), 12)
+    first, again, other = (network.layout.pack(network.initial_weights(seed)) for seed in (1, 1, 2))
+    assert np.array_equal(first, again)
+    assert not np.array_equal(first, other)

@@ -1,0 +1,172 @@
+"""The tuned training pass against textbook versions, differentiated by TensorFlow in one graph."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from mpitrain.config.schema import ModelConfig
+from mpitrain.models import convolution, kernels
+from mpitrain.models.forward import TrainingPass
+from mpitrain.models.layers import Layers
+from mpitrain.models.network import Network
+
+BINS = 16
+
+
+def standardise(x):
+    mean, variance = tf.nn.moments(x, list(range(x.shape.rank - 1)))
+    return (x - mean) / tf.sqrt(variance + 1e-5)
+
+
+def textbook_xvector(w, x):
+    for number, dilation in enumerate([1, 2, 3, 1, 1], 1):
+        kernel = w[f"frames.{number}.kernel"]
+        frames = x.shape[1] - dilation * (len(kernel) - 1)
+        x = sum(x[:, k * dilation :][:, :frames] @ kernel[k] for k in range(len(kernel)))
+        x = standardise(tf.nn.relu(x + w[f"frames.{number}.bias"]))
+    mean, variance = tf.nn.moments(x, 1)
+    x = tf.concat([mean, tf.sqrt(variance + 1e-5)], 1) @ w["segment.1.kernel"] + w["segment.1.bias"]
+    return standardise(tf.nn.relu(x)) @ w["segment.2.kernel"] + w["segment.2.bias"]
+
+
+class TextbookLayers(Layers):
+    def norm(self, name, x, *, affine, rectified_with=None, residual=None, relu=False):
+        x = standardise(x if rectified_with is None else tf.nn.relu(x + rectified_with))
+        if affine:
+            x = x * self.weights[f"{name}.scale"] + self.weights[f"{name}.shift"]
+        x = x if residual is None else x + residual
+        return tf.nn.relu(x) if relu else x
+
+    def attentive_statistics(self, name, x):
+        w = {key.removeprefix(f"{name}."): value for key, value in self.weights.items()}
+        mean, variance = tf.nn.moments(x, 0)
+        context = tf.tile(tf.concat([mean, tf.sqrt(variance + 1e-5)], 1)[None], [len(x), 1, 1])
+        kernel = tf.concat([w["local.kernel"][0], w["context.kernel"][0]], 0)
+        hidden = tf.tanh(tf.concat([x, context], 2) @ kernel + w["local.bias"])
+        attention = tf.nn.softmax(hidden @ w["logits.kernel"][0] + w["logits.bias"], axis=0)
+        mean = tf.reduce_sum(attention * x, 0)
+        return tf.concat([mean, tf.sqrt(tf.reduce_sum(attention * (x - mean) ** 2, 0) + 1e-5)], 1)
+
+
+def problem(rows, frames, **model):
+    network = Network(ModelConfig(**model), BINS)
+    random = np.random.default_rng(0)
+    weights = network.initial_weights(1)
+    for name in weights:
+        if name.endswith((".scale", ".shift")):
+            weights[name] += random.normal(0, 0.1, weights[name].shape).astype("f")
+    features = random.normal(size=(rows, frames, BINS)) * random.uniform(0.5, 2, (rows, 1, BINS))
+    return network, weights, features.astype("f"), random.normal(size=(rows, network.dim)).astype("f")
+
+
+def tuned(network, weights, features, slopes, row_weights=None, **options):
+    training = TrainingPass(network, lambda payload: payload[0], **options)
+    training.use(network.layout.pack(weights))
+    embeddings, backward = training.forward((features,), row_weights)
+    return embeddings, network.layout.unpack(backward(slopes, 1.0))
+
+
+def differentiate(function, weights, slopes):
+    weights = {name: tf.constant(x) for name, x in weights.items()}
+    with tf.GradientTape() as tape:
+        tape.watch(weights)
+        embeddings = function(weights)
+    gradients = tape.gradient(embeddings, weights, tf.constant(slopes, embeddings.dtype))
+    return embeddings.numpy(), {name: g.numpy() for name, g in gradients.items() if g is not None}
+
+
+def error(found, expected):
+    return np.linalg.norm(np.asarray(found, "d") - expected) / np.linalg.norm(expected)
+
+
+def assert_same_gradients(found, expected, tolerance):
+    """Each array against its own size, but no less than a hundredth of the largest: some are zero."""
+    floor = 0.01 * max(map(np.linalg.norm, expected.values()))
+    for name, gradient in expected.items():
+        assert np.linalg.norm(found[name] - gradient) < tolerance * max(np.linalg.norm(gradient), floor), name
+
+
+@pytest.mark.parametrize(
+    ("precision", "forward", "backward"), [("float32", 2e-5, 5e-3), ("bfloat16", 0.04, 0.3)]
+)
+def test_xvector_equals_the_textbook_version(precision, forward, backward):
+    """Wide and long enough for the compiled kernels and Winograd's transform. Rounding flips a few ReLUs,
+    which is most of a gradient's error."""
+    network, weights, features, slopes = problem(16, 85, width=128)
+    assert 16 * (85 - 14) * 128 > kernels.WORTH_COMPILING
+    exact = {name: x.astype("d") for name, x in weights.items()}
+    expected, gradients = differentiate(lambda w: textbook_xvector(w, features.astype("d")), exact, slopes)
+    embeddings, found = tuned(network, weights, features, slopes, precision=precision)
+    assert error(embeddings, expected) < forward
+    assert len(gradients) == 14
+    assert_same_gradients(found, gradients, backward)
+
+
+@pytest.mark.parametrize(
+    ("model", "frames"), [({"name": "ecapa", "width": 64}, 90), ({"name": "resnet34", "width": 4}, 37)]
+)
+def test_other_networks_equal_their_textbook_layers(model, frames):
+    network, weights, features, slopes = problem(8, frames, **model)
+    expected, gradients = differentiate(lambda w: network.apply(TextbookLayers(w), features), weights, slopes)
+    embeddings, found = tuned(network, weights, features, slopes, sum_over_ranks=lambda values: values)
+    assert error(embeddings, expected) < 1e-4
+    assert set(gradients) == {slot.name for slot in network.layout.slots if slot.kind == "trained"}
+    assert_same_gradients(found, gradients, 0.01)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(tf.float32, 1e-5), (tf.bfloat16, 0.01)])
+@pytest.mark.parametrize(
+    ("shape", "taps", "setting"),
+    [
+        ((23, 3, 128), (3,), (3, 0)),
+        ((23, 3, 128), (3,), (2, 2)),
+        ((23, 3, 8), (5,), (2, 4)),
+        ((2, 9, 7, 64), (3, 3), (1,)),
+        ((2, 9, 7, 128), (3, 3), (1,)),
+    ],
+)
+def test_convolutions_equal_tensorflows(shape, taps, setting, dtype, tolerance):
+    random = np.random.default_rng(0)
+    inputs = {"x": random.normal(size=shape), "kernel": random.normal(size=(*taps, shape[-1], 136))}
+    inputs = {name: x.astype("f") for name, x in inputs.items()}
+
+    def plain(w):
+        if len(taps) == 2:
+            return tf.nn.conv2d(w["x"], w["kernel"], 1, "SAME")
+        x = tf.pad(tf.transpose(w["x"], [1, 0, 2]), [[0, 0], [setting[1]] * 2, [0, 0]])
+        return tf.transpose(tf.nn.convolution(x, w["kernel"], dilations=setting[0]), [1, 0, 2])
+
+    def ours(w):
+        function = convolution.over_image if len(taps) == 2 else convolution.over_time
+        return tf.cast(function(tf.cast(w["x"], dtype), w["kernel"], *setting), tf.float32)
+
+    slopes = random.normal(size=plain(inputs).shape)
+    (expected, gradients), (output, found) = (differentiate(f, inputs, slopes) for f in (plain, ours))
+    assert error(output, expected) < tolerance
+    assert_same_gradients(found, gradients, tolerance)
+
+
+def test_a_row_of_weight_two_counts_as_two_rows():
+    network, weights, features, slopes = problem(6, 30, width=16)
+    twice = [0, 1, 2, 3, 4, 5, 0]
+    expected, gradients = tuned(network, weights, features[twice], slopes[twice])
+    row_weights = np.array([2, 1, 1, 1, 1, 1], "f")
+    embeddings, found = tuned(network, weights, features, slopes * row_weights[:, None], row_weights)
+    assert error(embeddings, expected[:6]) < 1e-4
+    assert_same_gradients(found, gradients, 1e-3)
+
+
+def test_observed_statistics_make_inference_agree_with_training():
+    network, weights, features, slopes = problem(6, 30, width=16)
+    embeddings, found = tuned(network, weights, features, slopes)
+    weights |= {slot.name: found[slot.name] for slot in network.layout.slots if slot.kind == "statistic"}
+    assert error(network.embed(weights, features), embeddings) < 1e-4
+
+
+@pytest.mark.parametrize("level", [0.0, -15.9])
+@pytest.mark.parametrize("pooling", ["statistics", "attentive"])
+def test_constant_features_give_a_finite_gradient(level, pooling):
+    network, weights, features, slopes = problem(4, 20, width=8, pooling=pooling)
+    embeddings, found = tuned(network, weights, np.full_like(features, level), slopes)
+    assert np.isfinite(embeddings).all()
+    assert np.isfinite(np.square(network.layout.pack(found)).sum())
