@@ -2,8 +2,8 @@
 # The network and the front end are those of train.init. It has not been run at this scale.
 run_dir: runs/voxceleb-large-margin
 data:
-  train: data/voxceleb/train
-  dev: data/voxceleb/dev
+  train: data/train
+  dev: data/dev
 augment:
   reverb: {probability: 0.3}
   noise: {probability: 0.2}

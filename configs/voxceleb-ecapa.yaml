@@ -2,8 +2,8 @@
 # rates are a starting point. docs/voxceleb.md makes the data directories.
 run_dir: runs/voxceleb-ecapa
 data:
-  train: data/voxceleb/train
-  dev: data/voxceleb/dev
+  train: data/train
+  dev: data/dev
 augment: # Without a source, noise and room responses are generated.
   speeds: [0.9, 1.1]
   reverb: {probability: 0.3}

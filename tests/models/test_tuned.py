@@ -93,7 +93,7 @@ def test_xvector_equals_the_textbook_version(precision, forward, backward):
     """Wide and long enough for the compiled kernels and Winograd's transform. Rounding flips a few ReLUs,
     which is most of a gradient's error."""
     network, weights, features, slopes = problem(16, 85, width=128)
-    assert 16 * (85 - 14) * 128 > kernels.WORTH_COMPILING
+    assert kernels.WORTH_COMPILING < 16 * (85 - 14) * 128
     exact = {name: x.astype("d") for name, x in weights.items()}
     expected, gradients = differentiate(lambda w: textbook_xvector(w, features.astype("d")), exact, slopes)
     embeddings, found = tuned(network, weights, features, slopes, precision=precision)
