@@ -59,12 +59,22 @@ class ServerLoop(Loop):
     reason_to_stop: Callable[[], str | None]
 
     def _step(self, batches: Iterator[Batch]) -> tuple[Outcome, str | None]:
-        server = self.strategy.server
-        if count := self.starts.get(self.state.step + 1):
+        server, state = self.strategy.server, self.state
+        if count := self.starts.get(state.step + 1):
             server.restart(count)
         if count or self.config is self.setup.config:
             self._settle_rate(server.count)
-        return super()._step(batches)
+        sound, saved = state.sound_step, state.regular[-1]
+        outcome, stop = super()._step(batches)
+        # A finite gradient vouches for a checkpoint only if its parameters are no older than that.
+        state.sound_step = saved if outcome.finite and self._newest_clock >= saved else sound
+        return outcome, stop
+
+    def _roll_back(self) -> None:
+        super()._roll_back()
+        # The gradients to come must not vouch for a checkpoint that was just given up.
+        state = self.state
+        state.regular = [step for step in state.regular if step < state.sound_step] + [state.sound_step]
 
     def _settle_rate(self, workers: int) -> None:
         config = self.setup.config
@@ -84,6 +94,7 @@ class ServerLoop(Loop):
         server, simulation = self.strategy.server, self.strategy.simulation
         began = simulation.dispatcher.now if simulation else 0.0
         update = server.step(rate, margin)
+        self._newest_clock: int = step - 1 - min(update.staleness)
         outcome = Outcome._make([*update.losses, update.grad_norm])
         metrics: dict[str, Any] = {
             "staleness": sum(update.staleness) / len(update.staleness),

@@ -26,7 +26,8 @@ def memory_needed(config: ServerConfig, workers: int, steps: int, vector_bytes: 
     versions = min(workers if config.skips_fetches else workers - quorum + 1, steps)
     last_gradients = min(workers, steps * quorum) if config.skips_pushes else 0
     lasting = versions + last_gradients + 2  # The server's parameters and magnitudes.
-    return (copies * lasting + quorum + 1) * vector_bytes + workers * WORKER_BYTES
+    passing = quorum + 2  # Pending gradients, the next version, and room for the arithmetic.
+    return (copies * lasting + passing) * vector_bytes + workers * WORKER_BYTES
 
 
 def require_memory(config: ServerConfig, workers: int, steps: int, vector_bytes: int, copies: int) -> None:
