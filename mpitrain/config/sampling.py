@@ -29,6 +29,8 @@ class SamplingConfig(Section):
     """Draw uniformly while a smaller share of the utterances has a score."""
     max_weight: Annotated[float, Field(gt=1)] = 10.0
     """The cap on a loss weight and on its inverse, which is how much more often an utterance is drawn."""
+    probe: NonNegativeInt = 128
+    """Utterances from which the training ranks estimate the variances at each interval. 0: no estimate."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -271,10 +271,9 @@ class Config(Section):
             )
         return self
 
-    @property
-    def scored_groups(self) -> list[str]:
-        """The parameter groups whose gradient gives an importance score."""
-        return [group for group in GROUPS[self.sampling.layers] if getattr(self.optim.lr_scale, group)]
+    def moving(self, layers: str) -> list[str]:
+        """The parameter groups that a value of sampling.layers stands for, without the frozen ones."""
+        return [group for group in GROUPS[layers] if getattr(self.optim.lr_scale, group)]
 
     @model_validator(mode="after")
     def _check_sampling(self) -> Self:
@@ -282,7 +281,7 @@ class Config(Section):
             (self.parallel.is_asynchronous, "parallel.strategy root or sharded"),
             (not self.loss.multiclass.weight, "a loss.multiclass.weight above 0: that loss gives the scores"),
             (self.loss.dplda.weight and not self.batch.per_speaker, "batch.per_speaker for the DPLDA head"),
-            (not self.scored_groups, "an optim.lr_scale above 0 for some of sampling.layers"),
+            (not self.moving(self.sampling.layers), "an optim.lr_scale above 0 for some of sampling.layers"),
         ):
             if refused and self.sampling.kind == "importance":
                 raise ValueError(f"sampling.kind: importance needs {need}. Set that, or sample uniformly.")

@@ -172,7 +172,7 @@ class Planner:
             step=step,
             frames=frames,
             utterances=utterances,
-            starts=self._starts(utterances, speeds, frames, random),
+            starts=self.starts(utterances, speeds, frames, random.random(count)),
             labels=labels + choice * len(corpus.speakers),
             originals=corpus.originals[utterances],
             weights=weights,
@@ -185,11 +185,12 @@ class Planner:
             pair_weights=pair_weights,
         )
 
-    def _starts(
-        self, utterances: np.ndarray, speeds: np.ndarray | float, frames: int, random: np.random.Generator
+    def starts(
+        self, utterances: np.ndarray, speeds: np.ndarray | float, frames: int, places: np.ndarray
     ) -> np.ndarray:
+        """The first frames of crops whose `places` in their utterances go from 0 up to 1."""
         spare = np.maximum((self._corpus.frames[utterances] / speeds).astype(np.int64) - frames, 0)
-        return (random.random(len(utterances)) * (spare + 1)).astype(np.int64)
+        return (places * (spare + 1)).astype(np.int64)
 
     def candidates(self, plan: Plan, slot: int) -> Iterator[tuple[int, int]]:
         """A row's utterance and start, then its replacements, keyed by seed, step, slot and attempt.
@@ -205,7 +206,7 @@ class Planner:
         rank = np.isin(originals, plan.originals).astype(int) * 2 - (originals == plan.originals[slot])
         for attempt, i in enumerate(np.resize(pool[np.argsort(rank, kind="stable")], REPLACEMENTS), 1):
             random = np.random.default_rng([*key, attempt])
-            yield int(i), self._starts(np.array([i]), plan.speeds[slot], plan.frames, random).item()
+            yield int(i), self.starts(np.array([i]), plan.speeds[slot], plan.frames, random.random(1)).item()
 
 
 def _spread(labels: np.ndarray, group: int) -> np.ndarray:

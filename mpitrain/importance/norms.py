@@ -22,7 +22,7 @@ class Norms(NamedTuple):
     """The class with the highest score, without the margin."""
     squares: np.ndarray
     total: np.ndarray
-    """The sum of the gradients of the rows whose square is finite, as one vector."""
+    """The sum of the gradients of the rows whose square is finite, as one vector. Empty unless asked for."""
 
 
 def _class_layer_tap(
@@ -47,10 +47,16 @@ def _class_layer_tap(
 
 class GradientNorms:
     def __init__(
-        self, network: Network, config: MulticlassConfig, classes: int, groups: Collection[str]
+        self,
+        network: Network,
+        config: MulticlassConfig,
+        classes: int,
+        groups: Collection[str],
+        with_total: bool = True,
     ) -> None:
         """Only the weights of `groups` count, and the backward pass ends at the first of them."""
         self.network, self._config, self._groups = network, config, groups
+        self._with_total = with_total or not network.masks
         self.layout = Layout([*network.layout.slots, *multiclass.slots(config, network.dim, classes)])
         """What `use` takes."""
         self._counted = [s.name for s in self.layout.slots if s.kind == "trained" and s.group in groups]
@@ -112,10 +118,9 @@ class GradientNorms:
             taps = layers.taps
             if "multiclass" in self._groups:
                 taps.append(_class_layer_tap(self._config, weights, embeddings, scores))
-            deltas, sums = tape.gradient(
-                losses, [[tap.tensor for tap in taps], counted], unconnected_gradients="zero"
-            )
-            total = tf.concat([tf.reshape(x, [-1]) for x in sums], 0)
+            wanted = [tap.tensor for tap in taps], counted if self._with_total else []
+            deltas, sums = tape.gradient(losses, wanted, unconnected_gradients="zero")
+            total = tf.concat([tf.zeros(0), *(tf.reshape(x, [-1]) for x in sums)], 0)
             if self.network.masks:
                 squares = tf.add_n([tap.squares(delta) for tap, delta in zip(taps, deltas, strict=True)])
             else:

@@ -14,10 +14,11 @@ from mpitrain.comm import Comm
 from mpitrain.data.loader import Batch, Loader
 from mpitrain.data.plan import Plan
 from mpitrain.importance.draw import Drawer
-from mpitrain.importance.proposal import effective_sample_size, rates_for
+from mpitrain.importance.probe import Probe
+from mpitrain.importance.proposal import Variances, effective_sample_size, rates_for
 from mpitrain.importance.scorers import Scorers
-from mpitrain.importance.sweep import UTTERANCES_A_TASK, Scored, Sweep
-from mpitrain.importance.table import ScoreTable, estimate_variances
+from mpitrain.importance.sweep import DRAWS, UNSCORED, UTTERANCES_A_TASK, Scored, Sweep
+from mpitrain.importance.table import ScoreTable
 from mpitrain.optim import schedules
 from mpitrain.parallel.strategy import Strategy
 from mpitrain.parameters import Weights
@@ -27,8 +28,6 @@ from mpitrain.training.setup import Setup
 
 log = logging.getLogger(__name__)
 
-DRAWS = 102
-"""Keeps the draws' random numbers apart from those of the plan."""
 DEFAULT_AGE = 5
 """In epochs or in intervals, whichever are longer."""
 NAMED_IN_LOG = 10
@@ -55,6 +54,7 @@ class Sampler:
         self._config, self._state = config.sampling, setup.state
         columns = (column[usable] for column in (corpus.labels, corpus.recordings, corpus.originals))
         self._drawer = Drawer(config.batch, *columns, pairs=bool(config.loss.dplda.weight))
+        self._probe = Probe(config, setup.planner, sweep, comm)
         longer = max(math.ceil(len(usable) / config.batch.size), self._config.interval)
         self._table = ScoreTable(len(usable), self._config.max_age or DEFAULT_AGE * longer, arrays)
         self._renew_rates()
@@ -62,19 +62,22 @@ class Sampler:
     def _renew_rates(self) -> None:
         step, drawer = self._state.step - self._state.step % self._config.interval, self._drawer
         scores, rates = self._table.fresh(step), np.empty(len(drawer.shares))
+        fresh = np.isfinite(scores)
+        self._scored_at = np.where(fresh, self._table.steps, UNSCORED)
         if self._comm.rank == 0:
             rates = rates_for(scores, drawer.shares, self._config)
         self._comm.broadcast(rates)
+        self._comm.broadcast(self._scored_at)
         drawer.use(rates)
-        fresh = np.isfinite(scores)
         self._fresh_share = float(fresh.mean())
-        self._scored_at = float(self._table.steps[fresh].mean()) if fresh.any() else None
+        self._mean_step = float(self._table.steps[fresh].mean()) if fresh.any() else None
         self._sample_size = effective_sample_size(drawer.shares * rates)
 
     def _plan(self, step: int) -> Plan:
         planner = self._setup.planner
         draw = self._drawer.draw(np.random.default_rng([self._setup.config.seed, step, 0, DRAWS]))
-        return planner.plan_for(step, planner.usable[draw.rows], draw.weights, pair_weights=draw.pair_weights)
+        plan = planner.plan_for(step, planner.usable[draw.rows], draw.weights, pair_weights=draw.pair_weights)
+        return self._sweep.with_scored_crops(plan, self._scored_at[self._sweep.rows(plan)])
 
     def batches(self, rows: range) -> Iterator[Batch]:
         """Loaded ahead only to the end of an interval, since the next one's rates are not known yet."""
@@ -86,7 +89,7 @@ class Sampler:
 
     def metrics(self) -> dict[str, float | None]:
         """For the line of the step that is being taken."""
-        age = None if self._scored_at is None else self._state.step - self._scored_at
+        age = None if self._mean_step is None else self._state.step - self._mean_step
         return {"effective_sample_size": self._sample_size, "score_age": age}
 
     def arrays(self) -> Weights:
@@ -94,51 +97,50 @@ class Sampler:
 
     def after_step(self, strategy: Strategy) -> None:
         """Collective."""
-        state, config = self._state, self._setup.config
-        with self._timers("sampling"):
+        step, timers = self._state.step, self._timers
+        with timers("sampling"):
             self._scorers.poll()
-        if state.step % self._config.interval:
-            return
-        margin = schedules.margin(config.loss.multiclass, state.step + 1, state.schedule_steps)
-        results = [] if self._config.scorers else self._score(strategy.weights(), margin)
-        with self._timers("sampling"):
-            if self._config.scorers:
-                self._scorers.offer(strategy.weights(), state.step, margin)
-                results = self._scorers.take()
-            self._take(results)
+            if step % self._config.interval:
+                return
+            weights = strategy.weights()
+            margin = schedules.margin(
+                self._setup.config.loss.multiclass, step + 1, self._state.schedule_steps
+            )
+            self._scorers.offer(weights, step, margin)
+        with timers("probe"):
+            found = self._probe.run(weights, step, margin, self._drawer.rates, self._scored_at)
+        results = self._scorers.take() if self._config.scorers else self._score(weights, margin)
+        with timers("sampling"):
+            self._note_broken(self._table.add(results))
+            self._renew_rates()
+            self._record(sum(len(result.rows) for result in results), found)
 
     def _score(self, weights: Weights, margin: float) -> list[Scored]:
         """The next stretch of the sweep, shared among the training ranks. Rank 0 gets the results."""
         comm, sweep, step, interval = self._comm, self._sweep, self._state.step, self._config.interval
         wanted = self._config.utterances or interval * self._setup.config.batch.size
         count = min(math.ceil(wanted / UTTERANCES_A_TASK), len(sweep.tasks))
-        stretch = range((step // interval - 1) * count, step // interval * count)
+        stretch = (np.arange(count) + (step // interval - 1) * count) % len(sweep.tasks)
         with self._timers("score"):
             sweep.norms.use(weights)
-            own = [
-                sweep.score(task % len(sweep.tasks), step, margin) for task in stretch[comm.rank :: comm.size]
-            ]
-            # Sorted, so that the sums over them do not depend on the number of ranks.
-            return sorted(Scored(*result) for part in comm.gather(own) for result in part)
+            own = [sweep.score(task, step, margin) for task in stretch[comm.rank :: comm.size]]
+            return [Scored(*result) for part in comm.gather(own) for result in part]
 
-    def _take(self, results: list[Scored]) -> None:
-        setup, step = self._setup, self._state.step
-        found = estimate_variances(results, self._drawer.rates)
-        if broken := self._table.add(results):
-            ids = [setup.corpus.id(index) for index in setup.planner.usable[broken]]
-            self._folder.record("non_finite_score", step, {"utterances": ids})
+    def _note_broken(self, rows: list[int]) -> None:
+        if rows:
+            ids = [self._setup.corpus.id(index) for index in self._setup.planner.usable[rows]]
+            self._folder.record("non_finite_score", self._state.step, {"utterances": ids})
             message = "step %d: %d scores are not finite, and count as missing. Their utterances: %s"
-            log.warning(message, step, len(ids), " ".join(ids[:NAMED_IN_LOG]))
-        self._renew_rates()
-        scored = sum(len(result.rows) for result in results)
-        values = {f"variance_{name}": value for name, value in found._asdict().items()} if found else {}
-        self._folder.record("scores", step, {"scored": scored, "fresh_share": self._fresh_share} | values)
+            log.warning(message, self._state.step, len(ids), " ".join(ids[:NAMED_IN_LOG]))
+
+    def _record(self, scored: int, found: Variances | None) -> None:
+        step, values = self._state.step, {"scored": scored, "fresh_share": self._fresh_share}
         text = f"{scored:,} new, {self._fresh_share:.0%} fresh"
-        if self._scored_at is not None:
-            text += f", mean age {step - self._scored_at:.0f}"
+        if self._mean_step is not None:
+            text += f", mean age {step - self._mean_step:.0f}"
         text += f"  effective sample size {self._sample_size:.0%}"
         if found:
-            text += (
-                f"  variance: uniform {found.uniform:.3g}, in use {found.in_use:.3g}, ideal {found.ideal:.3g}"
-            )
+            values |= {f"variance_{name}": value for name, value in found._asdict().items()}
+            text += "  variance: uniform {:.3g}, ideal {:.3g}, in use {:.3g}".format(*found)
+        self._folder.record("scores", step, values)
         log.info("scores at step %d: %s", step, text)

@@ -107,7 +107,8 @@ class TappedLayers(Layers):
             padded = tf.pad(x, [[0, 0], [size // 2] * 2, [size // 2] * 2, [0, 0]])
             sizes, strides = [1, size, size, 1], [1, stride, stride, 1]
             windows = tf.image.extract_patches(padded, sizes, strides, [1, 1, 1, 1], "VALID")
-            return product_squares(_places(windows), _places(delta))
+            # An image has thousands of places, too many to pair them.
+            return row_squares(tf.matmul(_places(windows), _places(delta), transpose_a=True))
 
         if self._counts(name):
             self.taps.append(Tap(y, squares))
