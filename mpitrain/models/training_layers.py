@@ -49,7 +49,7 @@ class TrainingLayers(Layers):
     def fused(self, function: Callable[..., Any], *args: Tensor) -> Any:
         return kernels.fused(function, *args)
 
-    def norm(self, name: str, x: Tensor, *, affine: bool, **steps: Any) -> Tensor:  # type: ignore[override]
+    def norm(self, name: str, x: Tensor, *, affine: bool, **steps: Any) -> Tensor:
         if self._is_frozen(name):
             return super().norm(name, x, affine=affine, **steps)
         channels = x.shape[-1]

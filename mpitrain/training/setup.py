@@ -128,7 +128,7 @@ def set_up(
     digests = {
         "data.train": corpus.digest,
         "data.dev": None if dev is None else dev.digest,
-        "data.base_vectors": None if vectors is None else hashlib.sha256(vectors).hexdigest(),
+        "data.base_vectors": None if vectors is None else hashlib.sha256(vectors.data).hexdigest(),
     }
     agreement.require_agreement(comm, {f"the content of {key}": digest for key, digest in digests.items()})
     for opened in (corpus,) if dev is None else (corpus, dev):

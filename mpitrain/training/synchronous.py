@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+from collections.abc import Callable
 from contextlib import closing
 
 import tensorflow as tf
@@ -24,7 +25,7 @@ from mpitrain.training.timing_log import TimingLog
 
 log = logging.getLogger(__name__)
 
-STRATEGIES = {"root": Root, "sharded": Sharded}
+STRATEGIES: dict[str, Callable[..., Strategy]] = {"root": Root, "sharded": Sharded}
 
 
 def describe(setup: Setup, comm: Comm, residency: str) -> dict[str, object]:
@@ -62,7 +63,7 @@ def start_strategy(
     blocks = Blocks(comm, timers, config.batch, network, loader.features, setup.state.precision, frozen)
     trained = TrainedState(network.layout, setup.objective.layout, config.optim)
     kind = STRATEGIES[config.parallel.strategy]
-    strategy: Strategy = kind(comm, timers, config.optim, blocks, setup.objective, trained)
+    strategy = kind(comm, timers, config.optim, blocks, setup.objective, trained)
     strategy.load_state(arrays)
     arrays.clear()
     if idle := blocks.counts.count(0):
