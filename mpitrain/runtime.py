@@ -70,6 +70,13 @@ def choose_device(devices: list[Any], local_rank: int) -> Any:
     return devices[local_rank % len(devices)]
 
 
+def _take_gpu(tf: Any, local_rank: int) -> None:
+    if gpus := tf.config.list_physical_devices("GPU"):
+        gpu = choose_device(gpus, local_rank)
+        tf.config.set_visible_devices(gpu, "GPU")
+        tf.config.experimental.set_memory_growth(gpu, True)
+
+
 def start_tensorflow(comm: Comm, threads: int | None = None) -> int:
     """Import and set up TensorFlow, unless the calling program already uses it. Returns the threads."""
     threads = threads or default_threads(comm)
@@ -85,10 +92,7 @@ def start_tensorflow(comm: Comm, threads: int | None = None) -> int:
         tf.get_logger().setLevel(logging.ERROR)
         tf.config.threading.set_intra_op_parallelism_threads(threads)
         tf.config.threading.set_inter_op_parallelism_threads(1)
-        if gpus := tf.config.list_physical_devices("GPU"):
-            gpu = choose_device(gpus, comm.local_rank)
-            tf.config.set_visible_devices(gpu, "GPU")
-            tf.config.experimental.set_memory_growth(gpu, True)
+        _take_gpu(tf, comm.local_rank)
         tf.config.list_logical_devices()
     return threads
 
