@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -17,7 +17,7 @@ from mpitrain.kaldi.streams import Stream, UnreadableFile, open_file, run_comman
 from mpitrain.kaldi.tables import StrPath
 from mpitrain.pulse import pulse
 
-__all__ = ["AudioInfo", "AudioSource", "measure_audio", "read_audio", "resample"]
+__all__ = ["AudioInfo", "AudioSource", "audio_blocks", "joined", "measure_audio", "read_audio", "resample"]
 
 MIN_RATE, MAX_RATE = 4_000, 384_000
 MAX_HOURS = 12
@@ -122,20 +122,28 @@ def _as_source(source: AudioSource | StrPath) -> AudioSource:
     return source if isinstance(source, AudioSource) else AudioSource(os.fspath(source))
 
 
-def read_audio(source: AudioSource | StrPath, rate: int, channel: int = 0) -> np.ndarray:
-    """Samples at `rate`, with full scale at ±1; none for an empty recording.
+def audio_blocks(source: AudioSource | StrPath, rate: int, channel: int = 0) -> Iterator[np.ndarray]:
+    """Samples at `rate`, with full scale at ±1, some seconds at a time.
 
-    Every failure is an InputError. Those that may pass are OSErrors as well.
+    Every failure is an InputError, and may come after the last block. An UnreadableFile may pass.
     """
     source = _as_source(source)
-    result = bytearray()
     with _decoding(source) as (decoder, name):
         blocks = _blocks(decoder, name, source, channel)
-        if decoder.samplerate != rate:
-            blocks = _resampled(blocks, decoder.samplerate, rate)
-        for block in blocks:
-            result += block.data
+        yield from blocks if decoder.samplerate == rate else _resampled(blocks, decoder.samplerate, rate)
+
+
+def joined(blocks: Iterable[np.ndarray]) -> np.ndarray:
+    """As np.concatenate, but the blocks need not all be held beside the result."""
+    result = bytearray()
+    for block in blocks:
+        result += block.data
     return np.frombuffer(result, np.float32)
+
+
+def read_audio(source: AudioSource | StrPath, rate: int, channel: int = 0) -> np.ndarray:
+    """All of `audio_blocks` in one array, which is empty for an empty recording."""
+    return joined(audio_blocks(source, rate, channel))
 
 
 def _resampled(blocks: Iterator[np.ndarray], from_rate: int, to_rate: int) -> Iterator[np.ndarray]:

@@ -31,7 +31,8 @@ class BadUtterance(NamedTuple):
 class Retries:
     """Calls a reader again after an I/O error. A file that has used up its tries is not waited for again."""
 
-    def __init__(self, wait_for_missing: bool) -> None:
+    def __init__(self, wait_for_missing: bool, errors: type[OSError] = OSError) -> None:
+        self._errors = errors
         self._final = set() if wait_for_missing else {errno.ENOENT, errno.EACCES}
         self._given_up: set[str] = set()
 
@@ -40,7 +41,7 @@ class Retries:
         while True:
             try:
                 result = read()
-            except OSError as error:
+            except self._errors as error:
                 if error.errno in self._final or (delay := next(delays, None)) is None:
                     self._given_up.add(path)
                     worded = isinstance(error, InputError)

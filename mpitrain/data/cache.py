@@ -94,6 +94,18 @@ class Entry:
         with replacing(self.folder / f"{name}.npy") as file:
             np.save(file, array)
 
+    def join(self, name: str, parts: Sequence[Path]) -> None:
+        """Turn files into one array of bytes, without holding it in memory."""
+        shape = (sum(part.stat().st_size for part in parts),)
+        with replacing(self.folder / f"{name}.npy") as file:
+            np.lib.format.write_array_header_1_0(
+                file, {"descr": "|u1", "fortran_order": False, "shape": shape}
+            )
+            for part in parts:
+                with open(part, "rb") as source:
+                    shutil.copyfileobj(source, file)
+                part.unlink()
+
     def texts(self, name: str) -> Texts:
         return Texts(self.array(name), self.array(f"{name}.bounds"))
 

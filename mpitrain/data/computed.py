@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
-from mpitrain.audio.decode import AudioSource, read_audio
+from mpitrain.audio.decode import AudioSource, audio_blocks, read_audio
 from mpitrain.comm import Comm, even_ranges
 from mpitrain.data.bad import Retries
 from mpitrain.data.cache import Entry, cached, require_disk, stamp
@@ -22,10 +22,12 @@ from mpitrain.frontend.frames import energy_vad
 from mpitrain.frontend.record import FrontEnd, spectral_settings
 from mpitrain.kaldi.archive import ArchiveWriter
 from mpitrain.kaldi.datadir import DataDir
+from mpitrain.kaldi.streams import UnreadableFile
 from mpitrain.pulse import pulse
 from mpitrain.runtime import start_tensorflow
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 
 LOG_SECONDS = 15
 RETRIED_SOURCES = 3
@@ -63,14 +65,16 @@ class Decoder:
 
     def __init__(self, source: Callable[[int], AudioSource], rate: int, channel: int) -> None:
         self._source, self._rate, self._channel = source, rate, channel
-        self._retries = Retries(wait_for_missing=False)
+        # Other I/O errors, such as a full disk, are no fault of the utterance.
+        self._retries = Retries(wait_for_missing=False, errors=UnreadableFile)
         self._failed: list[tuple[int, str]] = []
         self._may_recover: list[AudioSource] = []
 
-    def __call__(self, i: int) -> np.ndarray | None:
+    def __call__(self, i: int, use: Callable[[Iterator[np.ndarray]], T]) -> T | None:
+        """What `use` makes of the utterance's blocks. After a passing error it is called again."""
         source = self._source(i)
         try:
-            return self._retries(source.path, partial(read_audio, source, self._rate, self._channel))
+            return self._retries(source.path, lambda: use(audio_blocks(source, self._rate, self._channel)))
         except InputError as error:
             self._failed.append((i, str(error)))
             self._may_recover.append(source)
@@ -106,7 +110,20 @@ def write_features(
 ) -> tuple[np.ndarray, dict[str, Any]]:
     """Write an archive for each rank. Returns a WRITTEN row for each utterance, and the failures."""
     start_tensorflow(comm)
-    from mpitrain.frontend.compute import raw_features
+    from mpitrain.frontend.compute import analyser, feature_blocks
+
+    def store(key: str, audio: Iterator[np.ndarray]) -> tuple[int, int, int]:
+        energies = [np.zeros(0, np.float32)]
+
+        def rows() -> Iterator[np.ndarray]:
+            for features, energy in feature_blocks(frontend, audio):
+                energies.append(energy)
+                yield features
+
+        offset = writers["feats"].write_rows(key, rows()).offset
+        energy = np.concatenate(energies)
+        vad = writers["vad"].write(key, energy_vad(energy, settings.vad)).offset if "vad" in writers else 0
+        return offset, vad, len(energy)
 
     settings, shares = frontend.settings, even_ranges(len(data), comm.size)
     log.info("Computing features for the %s utterances of %s", f"{len(data):,}", data.path)
@@ -114,21 +131,16 @@ def write_features(
     written = np.zeros(len(mine), WRITTEN)
     decode = Decoder(data.audio, settings.sample_rate, settings.channel)
     with comm.together(), ExitStack() as files:
+        analyser(frontend)  # Impossible settings are no fault of the first utterance.
         writers = {
             kind: files.enter_context(ArchiveWriter(folder / archive_name(kind, comm.rank)))
             for kind in (("feats", "vad") if settings.vad.enabled else ("feats",))
         }
         for i in with_progress(mine, "Features"):
-            samples = decode(i)
-            features, energy = raw_features(frontend, np.zeros(0) if samples is None else samples)
-            offset = writers["feats"].write(data.ids[i], features).offset
-            vad = (
-                "vad" in writers
-                and writers["vad"].write(data.ids[i], energy_vad(energy, settings.vad)).offset
-            )
-            written[i - mine.start] = comm.rank, offset, vad, len(features)
-    rows = written.view(np.uint8).reshape(-1, WRITTEN.itemsize)
-    whole = comm.allgather_rows(rows, [len(share) for share in shares]).view(WRITTEN).reshape(-1)
+            stored = decode(i, partial(store, data.ids[i])) or store(data.ids[i], iter(()))
+            written[i - mine.start] = comm.rank, *stored
+    packed = written.view(np.uint8).reshape(-1, WRITTEN.itemsize)
+    whole = comm.allgather_rows(packed, [len(share) for share in shares]).view(WRITTEN).reshape(-1)
     return whole, decode.failures(comm)
 
 

@@ -242,11 +242,8 @@ def _apply_vad(
             file.write(np.packbits(voiced).data)
     failed.update(item for part in comm.collect(mine_failed) for item in part)
     if comm.rank == 0:
-        parts = [entry.folder / f"voiced.{rank}" for rank in range(comm.size)]
-        entry.save("voiced", np.concatenate([np.fromfile(part, np.uint8) for part in parts]))
+        entry.join("voiced", [entry.folder / f"voiced.{rank}" for rank in range(comm.size)])
         entry.save("voiced.starts", np.concatenate([[0], np.cumsum((rows + 7) // 8, dtype=np.int64)]))
-        for part in parts:
-            part.unlink()
     return comm.allgather_rows(frames, [len(share) for share in shares])
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from mpitrain.audio.decode import AudioSource
+from mpitrain.audio.decode import AudioSource, joined
 from mpitrain.comm import Comm, even_ranges
 from mpitrain.config.schema import DataConfig
 from mpitrain.data.bad import Retries
@@ -88,7 +88,7 @@ def _decode_all(
     places, scales = np.zeros((len(mine), 3), np.int64), np.zeros(len(mine), np.float32)
     with comm.together(), replacing(entry.folder / f"samples.{comm.rank}") as file:
         for i in with_progress(mine, "Decoding"):
-            if (samples := decode(i)) is not None and len(samples):
+            if (samples := decode(i, joined)) is not None and len(samples):
                 scales[i - mine.start] = scale = max(float(np.abs(samples).max()), 1e-20) / 32767
                 places[i - mine.start] = comm.rank, file.tell() // 2, len(samples)
                 file.write(np.rint(samples / scale).astype("<i2").data)

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 import tensorflow as tf
@@ -155,15 +155,37 @@ def analyser(frontend: FrontEnd) -> Callable[[np.ndarray], tuple[np.ndarray, np.
     return analyse
 
 
+def feature_blocks(
+    frontend: FrontEnd, audio: Iterable[np.ndarray]
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """`raw_features` in parts, in bounded memory. How the audio is cut into blocks changes no bit."""
+    analyse, held, dropped, first = analyser(frontend), np.zeros(0, np.float32), 0, 0
+
+    def chunk(first: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
+        pulse.beat()
+        start, end = frames.samples_needed(frontend, first, stop)
+        return analyse(frames.mirrored(held, start - dropped, end - dropped))
+
+    for block in audio:
+        held = np.concatenate([held, block]) if len(held) else block
+        while frames.samples_needed(frontend, first, first + CHUNK_FRAMES)[1] <= dropped + len(held):
+            yield chunk(first, first + CHUNK_FRAMES)
+            first += CHUNK_FRAMES
+        # The mirror at the end of the audio may reach back before the next frame.
+        needed = max(first * frontend.shift_samples - 2 * frontend.frame_samples, 0)
+        held, dropped = held[needed - dropped :], needed
+    count = frontend.count_frames(dropped + len(held))
+    for start in range(first, count, CHUNK_FRAMES):
+        yield chunk(start, min(start + CHUNK_FRAMES, count))
+
+
 def raw_features(frontend: FrontEnd, samples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Features as Kaldi stores them, before VAD and normalisation, and the energies for the VAD."""
-    analyse, count = analyser(frontend), frontend.count_frames(len(samples))
+    count = frontend.count_frames(len(samples))
     features, energy = np.empty((count, frontend.dim), np.float32), np.empty(count, np.float32)
-    for first in range(0, count, CHUNK_FRAMES):
-        stop = min(first + CHUNK_FRAMES, count)
-        chunk = frames.mirrored(samples, *frames.samples_needed(frontend, first, stop))
-        features[first:stop], energy[first:stop] = analyse(chunk)
-        pulse.beat()
+    for n, block in enumerate(feature_blocks(frontend, [samples])):
+        rows = slice(n * CHUNK_FRAMES, (n + 1) * CHUNK_FRAMES)
+        features[rows], energy[rows] = block
     return features, energy
 
 

@@ -3,7 +3,9 @@
 import functools
 import io
 import os
+import struct
 import warnings
+from collections.abc import Iterable
 from contextlib import ExitStack, redirect_stderr
 from pathlib import Path
 from types import ModuleType
@@ -15,6 +17,8 @@ from mpitrain.errors import InputError
 from mpitrain.files import replacing
 from mpitrain.kaldi.locations import Location
 from mpitrain.kaldi.tables import StrPath, shorten
+
+_MATRIX_HEADER = struct.Struct("<5sbibi")
 
 
 @functools.cache
@@ -52,21 +56,43 @@ class ArchiveWriter:
             self._files = files.pop_all()
         return self
 
-    def write(self, key: str, array: np.ndarray) -> Location:
+    def _begin(self, key: str) -> Location:
         if key.split() != [key]:
             raise InputError(f"{self._ark_path}: the id {shorten(key)} is empty or has a space. Rename it.")
         # kaldi-io would encode the key as Latin-1.
         self._ark.write(f"{key} ".encode())
-        location = Location(self._name, self._ark.tell())
-        array = np.asarray(array, np.float32)
+        return Location(self._name, self._ark.tell())
+
+    def _list(self, key: str, location: Location) -> Location:
+        if self._scp:
+            self._scp.write(f"{key} {location}\n".encode())
+        return location
+
+    def write(self, key: str, array: np.ndarray) -> Location:
+        location, array = self._begin(key), np.asarray(array, np.float32)
         if array.ndim == 1:
             _kaldi_io().write_vec_flt(self._ark, array)
         else:
             # Kaldi cannot read a matrix that is empty in only one direction.
             _kaldi_io().write_mat(self._ark, array if array.size else array.reshape(0, 0))
-        if self._scp:
-            self._scp.write(f"{key} {location}\n".encode())
-        return location
+        return self._list(key, location)
+
+    def write_rows(self, key: str, blocks: Iterable[np.ndarray]) -> Location:
+        """A matrix that need not fit in memory. If the blocks raise an InputError, nothing is written."""
+        ark, start = self._ark, self._ark.tell()
+        location, rows, columns = self._begin(key), 0, 0
+        ark.write(bytes(_MATRIX_HEADER.size))
+        try:
+            for block in blocks:
+                ark.write(block.astype("<f4", copy=False).tobytes())
+                rows, columns = rows + len(block), block.shape[1]
+        except InputError:
+            ark.truncate(ark.seek(start))
+            raise
+        ark.seek(location.offset)
+        ark.write(_MATRIX_HEADER.pack(b"\0BFM ", 4, rows, 4, columns))
+        ark.seek(0, os.SEEK_END)
+        return self._list(key, location)
 
     def __exit__(self, *error: Any) -> None:
         self._files.__exit__(*error)

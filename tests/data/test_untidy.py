@@ -50,7 +50,7 @@ def test_any_audio_trains_and_what_cannot_is_listed(tmp_path):
     scp = scp.replace("s0-2.wav", "cat data/s0-2.wav |").replace("s1-2.wav", "cat data/s1-2.wav; exit 3 |")
     (data / "wav.scp").write_text(scp)
 
-    result, metrics, listed = train(tmp_path, "data.allow_commands=true", "data.max_bad_share=0.06", ranks=2)
+    result, metrics, listed = train(tmp_path, "data.allow_commands=true", "data.max_bad_share=0.06")
     reasons = {"s0-empty": "empty", "s1-click": "than a frame", "s2-brief": "needs 15", "s1-2": "status 3"}
     assert listed.keys() == reasons.keys() and "4 of 18 utterances skipped" in result.stderr
     assert all(reason in listed[key] for key, reason in reasons.items())
@@ -65,7 +65,7 @@ def test_damage_that_training_meets_stops_it_above_the_share(tmp_path):
     archive = sets.stored(tmp_path / "data", arrays) / "feats.ark"
     os.truncate(archive, archive.stat().st_size - 1)
 
-    result, metrics, listed = train(tmp_path, "data.dev=null", "train.steps=20", status=2)
+    result, metrics, listed = train(tmp_path, "data.dev=null", "train.steps=20", ranks=2, status=2)
     assert "2 of 160 utterances cannot be read" in result.stderr and "(1.00%)" in result.stderr
     assert "truncated" in listed.pop("s03-39") and ["NaN" in reason for reason in listed.values()] == [True]
     assert 0 < len(metrics) < 20 and all(math.isfinite(line["grad_norm"]) for line in metrics)

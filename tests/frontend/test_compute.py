@@ -82,6 +82,18 @@ def test_utterances_of_every_length_reach_tensorflow_in_few_shapes(monkeypatch):
     assert 1 < len(shapes) <= 24
 
 
+@pytest.mark.parametrize("snip_edges", [True, False])
+@pytest.mark.parametrize("length", [1999, 2000, 2001, 2160, 3719, 3720, 3721, 9000])
+def test_audio_in_blocks_gives_the_same_bits(monkeypatch, snip_edges, length):
+    monkeypatch.setattr(compute, "CHUNK_FRAMES", 11)
+    frontend, samples = front_end(snip_edges=snip_edges), speech(length)
+    whole, _ = compute.raw_features(frontend, samples)
+    np.testing.assert_allclose(whole, kaldi(frontend.settings, samples), atol=2e-2)
+    for parts in 2, 7, 100:
+        blocks = compute.feature_blocks(frontend, [samples[:0], *np.array_split(samples, parts)])
+        np.testing.assert_array_equal(np.concatenate([features for features, _ in blocks]), whole)
+
+
 def test_audio_shorter_than_the_mirror_equals_kaldi():
     frontend, samples = front_end(normalise="none", snip_edges=False), speech(100)
     expected = kaldi(frontend.settings, samples)
