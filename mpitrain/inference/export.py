@@ -16,7 +16,8 @@ from mpitrain.files import write_atomically
 from mpitrain.inference.folder import StoredModel, read_model
 from mpitrain.inference.model import Model
 
-OPSET = 17
+OPSET = 18
+"""With an earlier one, tf2onnx moves transposes through ECAPA's means and breaks the graph."""
 TOLERANCE = 1e-3
 """Of the largest difference to the original, relative to the embedding's largest value."""
 CHECKS = (1, 3.1), (3, 1.37), (2, 0.1)

@@ -31,7 +31,7 @@ def serve(path):
     [
         ("xvector", {}, "model.onnx"),
         ("xvector", KALDI, "model.onnx"),
-        ("ecapa", {"vad": VAD}, "model.onnx"),
+        ("ecapa", {}, "model.onnx"),
         ("resnet34", {"bins": 24, "normalise": "global", "vad": VAD}, "model.onnx"),
         (CUSTOM, {"normalise": "none", "vad": VAD}, "model.onnx"),
         ("xvector", KALDI, "saved"),
