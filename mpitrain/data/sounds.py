@@ -157,7 +157,7 @@ def listed_sounds(path: Path, key: str, rate: int, data: DataConfig, comm: Comm)
         stamped = None if comm.rank else audio_key(sources, path if path.is_dir() else path.parent)
 
     def build(entry: Entry) -> dict[str, Any]:
-        log.info("Decoding the %s recordings of %s", f"{len(sources):,}", path)
+        log.info("Decoding the audio of %s for %s", path, key)
         return _decode_all(entry, sources.__getitem__, len(sources), rate, 0, comm)
 
     sounds = Sounds(cached(cache_root(data.cache_dir), "audio", [stamped, rate], comm, build, _is_current))
