@@ -179,17 +179,22 @@ def feature_blocks(
         yield chunk(start, min(start + CHUNK_FRAMES, count))
 
 
-def raw_features(frontend: FrontEnd, samples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def raw_features(
+    frontend: FrontEnd, samples: np.ndarray | Iterable[np.ndarray]
+) -> tuple[np.ndarray, np.ndarray]:
     """Features as Kaldi stores them, before VAD and normalisation, and the energies for the VAD."""
-    count = frontend.count_frames(len(samples))
-    features, energy = np.empty((count, frontend.dim), np.float32), np.empty(count, np.float32)
-    for n, block in enumerate(feature_blocks(frontend, [samples])):
-        rows = slice(n * CHUNK_FRAMES, (n + 1) * CHUNK_FRAMES)
-        features[rows], energy[rows] = block
-    return features, energy
+    features, energy = bytearray(), bytearray()
+    for values, energies in feature_blocks(
+        frontend, [samples] if isinstance(samples, np.ndarray) else samples
+    ):
+        features += values.tobytes()
+        energy += energies.tobytes()
+    return np.frombuffer(features, np.float32).reshape(-1, frontend.dim), np.frombuffer(energy, np.float32)
 
 
-def utterance_features(frontend: FrontEnd, samples: np.ndarray, centred: bool = True) -> np.ndarray:
+def utterance_features(
+    frontend: FrontEnd, samples: np.ndarray | Iterable[np.ndarray], centred: bool = True
+) -> np.ndarray:
     """One recording as the network takes it, [T, dim]. Too short or silent, it has no frames.
 
     A caller that cuts the result into chunks passes `centred=False` and applies `frames.centre` to each.

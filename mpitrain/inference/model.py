@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from mpitrain.audio.decode import read_audio, resample
+from mpitrain.audio.decode import audio_blocks, resample
 from mpitrain.comm import Comm
 from mpitrain.errors import InputError
 from mpitrain.frontend.frames import centre
@@ -65,17 +65,13 @@ class Model:
 
         frontend = self._stored.frontend
         if isinstance(audio, str | os.PathLike):
-            place, samples = os.fspath(audio), read_audio(audio, self.sample_rate, frontend.settings.channel)
+            place, blocks = os.fspath(audio), audio_blocks(audio, self.sample_rate, frontend.settings.channel)
         else:
-            place, samples = "samples", self._samples(np.asarray(audio), sample_rate)
-        features = utterance_features(frontend, samples, centred=False)
+            place, blocks = "samples", iter([self._samples(np.asarray(audio), sample_rate)])
+        features = utterance_features(frontend, blocks, centred=False)
         if not len(features):
-            cause = (
-                "the VAD finds no speech"
-                if frontend.count_frames(len(samples))
-                else "it is shorter than a frame"
-            )
-            raise InputError(f"{place}: {cause}. Give a recording of speech.")
+            silent = ", or the VAD finds no speech in it" if frontend.settings.vad.enabled else ""
+            raise InputError(f"{place}: it is shorter than a frame{silent}. Give a recording of speech.")
         embeddings, _ = self._embedder.embed([len(features)], lambda _, a, b: centre(frontend, features[a:b]))
         if not np.isfinite(embeddings).all():
             raise InputError(f"{place}: its embedding is not finite. Check the audio and the model.")
