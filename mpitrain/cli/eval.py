@@ -26,9 +26,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _result_name(args: argparse.Namespace, method: str) -> str:
+    """With two levels of the data's path, since many a corpus has a `test`."""
     trials = args.trials.name if args.trials and args.trials.name != "trials" else None
     words = (
-        args.data.resolve().name,
+        *Path(os.path.abspath(args.data)).parts[1:][-2:],
         trials,
         method,
         args.cohort and "asnorm",

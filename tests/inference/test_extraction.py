@@ -144,8 +144,9 @@ def test_eval_on_ranks_is_extract_score_and_metrics(xvector, voices, extracted, 
     for key in "eer", "min_dcf", "act_dcf", "cllr", "targets", "nontargets":
         assert result[key] == pytest.approx(expected[key], abs=1e-4)
     assert result["intervals"]["speakers"] == 6
-    assert json.loads((run / "eval/test-cosine.json").read_text()) == result
-    with np.load(run / "eval/test-cosine.npz") as kept:
+    stem = run / f"eval/{voices.parent.name}-test-cosine"
+    assert json.loads(stem.with_suffix(".json").read_text()) == result
+    with np.load(stem.with_suffix(".npz")) as kept:
         np.testing.assert_allclose(kept["scores"], scores, atol=1e-5)
         assert kept["targets"].sum() == result["targets"]
         assert kept["embeddings"].shape == (48, 16) and len(set(kept["speakers"])) == 6
