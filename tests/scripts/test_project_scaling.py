@@ -1,0 +1,63 @@
+from dataclasses import replace
+
+import pytest
+from pytest import approx
+
+from mpitrain.errors import InputError
+from mpitrain.report.measured import Timing
+from mpitrain.report.timing import save_timing
+from scripts import project_scaling
+from scripts.project_scaling import Link, Step, fit_growth, measured_step, project, table
+from tests.report.fake_run import FACTS, two_ranks
+
+SIZES = {"parameters": 4_010_000, "network_parameters": 4_000_000, "embedding_dim": 16, "classes": 10}
+STEP = Step(
+    rows=10,
+    own_work=1.0,
+    update=0.08,
+    add=0.008,
+    norm_sums=0,
+    loss=lambda rows, batch: 1e-4 * rows * batch,
+    dim=100,
+    network=1_000_000,
+    heads=200_000,
+)
+
+
+def test_eight_ranks_against_figures_worked_out_by_hand():
+    # A million floats a second: one rank's embeddings take 1 ms, the network 1 s and the heads 0.2 s.
+    link = Link(0.0, 4e6)
+    assert project(STEP, "root", 8, link) == approx(
+        {"network": 1.0, "loss": 0.64, "update": 0.08, "transfer": 0.014 + 3.024 + 1.75}
+    )
+    assert project(STEP, "sharded", 8, link) == approx(
+        {"network": 1.0, "loss": 0.08, "update": 0.01, "transfer": 0.014 + 2.1 + 0.007}
+    )
+
+
+def test_each_batch_norm_sum_costs_a_latency_a_level_and_one_rank_moves_nothing():
+    link = Link(0.001, 1e9)
+    plain, synced = (project(replace(STEP, norm_sums=sums), "root", 16, link) for sums in (0, 12))
+    assert synced["transfer"] - plain["transfer"] == approx(12 * 4 * 0.001)
+    assert [(row["transfer"], row["efficiency"]) for row in table(STEP, [1], link)] == [(0, 1), (0, 1)]
+
+
+def test_the_fit_recovers_a_known_cost_without_its_constant():
+    shapes = project_scaling.LOSS_SHAPES
+    growth = fit_growth(shapes, [0.003 + 2e-6 * n + 1e-6 * b + 3e-8 * n * b for n, b in shapes])
+    assert growth(100, 10_000) == approx(2e-4 + 1e-2 + 3e-2)
+
+
+def test_on_the_measured_ranks_the_projection_gives_the_measured_step_back():
+    step = measured_step(
+        Timing.of(two_ranks(), ["a", "a"], FACTS | SIZES), lambda rows, batch: 1e-6 * rows * batch
+    )
+    # Of the 0.4 s, 0.007 s are gather, scatter and broadcast, which a link without limits makes free.
+    assert sum(project(step, "root", 2, Link(0.0, float("inf"))).values()) == approx(0.393)
+
+
+def test_a_run_on_one_rank_has_no_transfers_to_project_from(tmp_path):
+    (tmp_path / "config.yaml").write_text("{run_dir: r, data: {train: t}}")
+    save_timing(tmp_path, two_ranks()[:1], ["a"], FACTS | SIZES)
+    with pytest.raises(InputError, match="2 ranks or more"):
+        project_scaling.run(project_scaling.parse([str(tmp_path), "--gbit", "10"]))
