@@ -14,7 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 
 TICK = 0.2
-GRACE = 3.0
+GRACE = 4.0
 """Seconds for which a rank that only waits leaves the word to one that is frozen."""
 
 
@@ -50,9 +50,16 @@ def _is_frozen(pid: int) -> bool:
 
 
 def _keep_watch(pid: int, rank: int, timeout: float) -> None:
-    for number in signal.SIGUSR1, signal.SIGTERM, signal.SIGINT:
-        signal.signal(number, signal.SIG_IGN)  # These ask the rank to save. Its exit closes the pipe.
     me, moment, waited = f"rank {rank} on {socket.gethostname()}", "", 0.0
+    frozen_ticks = 0
+
+    def start_again(*_: object) -> None:
+        nonlocal waited
+        waited = 0.0
+
+    # The job is being asked to save, or resumed, or ended after another rank's message.
+    for number in signal.SIGUSR1, signal.SIGTERM, signal.SIGINT, signal.SIGCONT:
+        signal.signal(number, start_again)
     while True:
         began = time.monotonic()
         if select.select([0], [], [], TICK if moment else None)[0]:
@@ -62,8 +69,9 @@ def _keep_watch(pid: int, rank: int, timeout: float) -> None:
             continue
         waited += min(time.monotonic() - began, 5 * TICK)  # The time of a suspended job does not count.
         # Lower ranks speak first, and the launcher then ends the others.
-        turn = timeout + min(0.5 * rank.bit_length(), 3.0)
-        if waited > turn and _is_frozen(pid):
+        turn = timeout + min(0.4 * rank.bit_length(), 2.0)
+        frozen_ticks = frozen_ticks + 1 if _is_frozen(pid) else 0  # A healthy read looks so for a moment.
+        if waited > turn and frozen_ticks > 3:
             message = f"{me} has been frozen for {timeout:g} s, {moment}. Check that host's file systems."
         elif waited > turn + GRACE:
             message = (

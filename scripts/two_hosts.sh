@@ -74,8 +74,22 @@ if [[ -n $cut_when ]]; then
     (
         until [[ -e $cut_when ]]; do sleep 0.1; done
         ip -n "$name-beta" link set wire down
+        date +%s >"$scratch/cut"
         echo "The link is cut." >&2
     ) &
     cutter=$!
 fi
-"$scratch/login" alpha "exec $(printf '%q ' "${launch[@]}" -n 2 "$@")"
+status=0
+"$scratch/login" alpha "exec $(printf '%q ' "${launch[@]}" -n 2 "$@")" || status=$?
+[[ ! -s $scratch/cut ]] || echo "The job ended $(($(date +%s) - $(<"$scratch/cut"))) s after the cut." >&2
+
+# The launcher cannot reach beta once the link is cut, so the rank there must end by itself.
+ranks_left() {
+    for pid in $(ip netns pids "$name-alpha") $(ip netns pids "$name-beta"); do
+        grep -vsE '^(bash|hydra_|orted|prted)' "/proc/$pid/comm" || true
+    done
+}
+deadline=$((SECONDS + 10))
+while [[ -n $(ranks_left) ]] && ((SECONDS < deadline)); do sleep 0.2; done
+[[ -z $(ranks_left) ]] || echo "Still running ten seconds later:" $(ranks_left) >&2
+exit "$status"

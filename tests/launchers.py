@@ -1,6 +1,7 @@
 """Both families of launcher, for the tests that must hold under each."""
 
 import ctypes.util
+import os
 import shutil
 import subprocess
 from typing import NamedTuple
@@ -25,12 +26,23 @@ OPEN_MPI = Launcher(
     OPEN_MPI_LIBRARY
     | {"OMPI_MCA_oob_tcp_if_include": "lo", "OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self,vader"},
 )
-needs_open_mpi = pytest.mark.skipif(
-    not (shutil.which("mpirun.openmpi") and ctypes.util.find_library("mpi")),
-    reason="needs Debian's openmpi-bin",
-)
+HAS_OPEN_MPI = bool(shutil.which("mpirun.openmpi") and ctypes.util.find_library("mpi"))
+needs_open_mpi = pytest.mark.skipif(not HAS_OPEN_MPI, reason="needs Debian's openmpi-bin")
 both_launchers = pytest.mark.parametrize(
     "launcher", [pytest.param(MPICH, id="mpich"), pytest.param(OPEN_MPI, id="openmpi", marks=needs_open_mpi)]
+)
+
+
+def _can_make_namespaces():
+    if os.geteuid() or not all(map(shutil.which, ("ip", "unshare"))):
+        return False
+    probe = "ip link add type veth && mount -t tmpfs tmpfs /dev/shm"
+    command = ["unshare", "--net", "--mount", "--uts", "--ipc", "sh", "-c", probe]
+    return subprocess.run(command, capture_output=True).returncode == 0
+
+
+needs_namespaces = pytest.mark.skipif(
+    not _can_make_namespaces(), reason="needs root, iproute2, and network and mount namespaces"
 )
 
 

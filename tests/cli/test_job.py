@@ -12,8 +12,9 @@ import pytest
 
 from mpitrain.cli.job import run_job
 from mpitrain.errors import Failure, InputError, Stopped
+from mpitrain.training.stopping import SIGNALS
 from tests.launch import finish, mpitrain, python, start
-from tests.launchers import MPICH, both_launchers, the_error
+from tests.launchers import MPICH, OPEN_MPI, both_launchers, needs_open_mpi, the_error
 
 
 def job(body, options="on_ranks=True"):
@@ -105,6 +106,19 @@ def test_a_bug_in_threads_of_every_rank_shows_one_traceback(launcher):
 
 
 @both_launchers
+def test_the_death_of_a_rank_is_reported_by_the_launcher_alone(launcher):
+    body = """
+        world().barrier()
+        if world().rank == 1: os.kill(os.getpid(), signal.SIGKILL)
+        world().barrier()
+    """
+    command = job(body, "on_ranks=True, stoppable=True, find_timeout=lambda: 600")
+    result = finish(launcher.start(3, sys.executable, *command), status=None, timeout=60)
+    assert result.returncode and (result.stdout + result.stderr).count("signal 9") == 1
+    assert "error" not in result.stderr and "Traceback" not in result.stderr
+
+
+@both_launchers
 def test_a_stop_on_all_ranks_exits_with_75_and_no_error(launcher):
     body = "raise Stopped('Stopped at step 3.', everywhere=True)"
     result = finish(launcher.start(2, sys.executable, *job(body)), status=75, timeout=60)
@@ -129,6 +143,42 @@ def test_a_signal_during_start_up_is_kept_for_the_training_loop(tmp_path):
     """
     result = python(*job(body, "on_ranks=True, stoppable=True"), ranks=2, cwd=tmp_path, timeout=60)
     assert result.stdout == "SIGUSR1" * 2
+
+
+def test_a_rank_that_hangs_as_the_job_ends_does_not_hold_it_for_ever():
+    body = """
+        import atexit
+        from mpitrain.sentry import sentry
+        sentry.rest()
+        if world().rank == 1: atexit.register(os.kill, os.getpid(), signal.SIGSTOP)
+    """
+    options = "on_ranks=True, find_timeout=lambda: 6"
+    result = python(*job(body, options), ranks=2, status=None, timeout=60)
+    assert result.returncode and "has been frozen for 6 s, at the end of the job" in the_error(result)
+
+
+@pytest.mark.parametrize(
+    ("launcher", "number"),
+    [
+        *(pytest.param(MPICH, number, id=f"mpich-{number.name}") for number in SIGNALS),
+        pytest.param(OPEN_MPI, signal.SIGUSR1, id="openmpi-SIGUSR1", marks=needs_open_mpi),
+    ],
+)
+def test_a_signal_to_the_launcher_reaches_the_ranks_and_leaves_them_time(launcher, number, tmp_path):
+    body = """
+        from mpitrain.training.stopping import StopRequests
+        with StopRequests(Path("."), None, world().rank) as stop:
+            world().barrier()
+            print("ready", flush=True)
+            while not all(world().collect(stop.reason())): time.sleep(0.05)
+            time.sleep(2.5)
+            raise Stopped(f"Stopped by {stop.reason()}.", everywhere=True)
+    """
+    options = "on_ranks=True, stoppable=True, find_timeout=lambda: 600"
+    process = launcher.start(2, sys.executable, *job(body, options), cwd=tmp_path)
+    process.stdout.readline()
+    os.killpg(process.pid, number)
+    assert finish(process, status=75, timeout=60).stderr.count(f"Stopped by {number.name}.") == 1
 
 
 def is_running(pid):

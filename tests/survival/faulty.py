@@ -3,13 +3,18 @@
 import os
 import signal
 import sys
+import threading
 import time
 from pathlib import Path
 
 from mpitrain import launcher
 from mpitrain.cli.main import main
+from mpitrain.pulse import pulse
 from mpitrain.timers import Timers
-from mpitrain.training import checkpoints, stopping, train
+from mpitrain.training import agreement, checkpoints, stopping, train
+
+TIMEOUT = 10
+"""For the tests of stalls. Loading TensorFlow holds up the heartbeat for seconds on a busy machine."""
 
 
 def before(owner, name, action):
@@ -46,19 +51,43 @@ def die_half_way(path, content):
     send(signal.SIGKILL)
 
 
-def in_loader(change):
-    """Pass every batch through `change`. Patched late, since the loader imports TensorFlow."""
+def once_started(patch):
+    """For modules that import TensorFlow, which the command must be the first to do."""
     start_tensorflow = train.start_tensorflow
+    train.start_tensorflow = lambda *args: (start_tensorflow(*args), patch())[0]
 
-    def start_and_patch(*args):
-        threads = start_tensorflow(*args)
+
+def in_loader(change):
+    """Pass every batch through `change`."""
+
+    def patch():
         from mpitrain.data.loader import Loader
 
         load = Loader.load
         Loader.load = lambda *args: (change(batch := load(*args)), batch)[1]
-        return threads
 
-    train.start_tensorflow = start_and_patch
+    once_started(patch)
+
+
+def slow_down(seconds):
+    """Make the first step compute, and the first dev check read, for so long."""
+    from mpitrain.data.corpus import Corpus
+    from mpitrain.parallel.blocks import Blocks
+
+    def compile_slowly(*_):
+        end = time.monotonic() + seconds
+        while pulse.step == 1 and time.monotonic() < end:
+            sum(range(10**6))
+            time.sleep(0.05)
+
+    pauses = [seconds / 8] * 8
+
+    def read_slowly(*_):
+        if pulse.stage == "check" and pauses and threading.current_thread().name != "loader":
+            time.sleep(pauses.pop())
+
+    before(Blocks, "embed", compile_slowly)
+    before(Corpus, "unchecked", read_slowly)
 
 
 def inject(fault, steps):
@@ -68,8 +97,11 @@ def inject(fault, steps):
     match fault:
         case "die":
             at_step(lambda: send(signal.SIGKILL))
-        case "freeze":
+        case "dawdle and freeze":
+            once_started(lambda: slow_down(TIMEOUT + 2))
             at_step(lambda: send(signal.SIGSTOP))
+        case "freeze at start-up":
+            before(launcher, "check_before_init", lambda: send(signal.SIGSTOP))
         case "wait":
             at_step(wait_for_stop_request)
         case "die in checkpoint":
@@ -82,7 +114,7 @@ def inject(fault, steps):
         case "nan":
             in_loader(lambda batch: batch.plan.step in steps and batch.payload[0][-1, 3].fill(float("nan")))
         case "other version":
-            train.__version__ = "0.0.1"
+            agreement.__version__ = "0.0.1"
         case _ if "=" in fault:
             sys.argv.append(fault)
         case _:

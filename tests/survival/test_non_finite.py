@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from mpitrain.errors import Failure
 from tests.launch import finish
 from tests.launchers import the_error
 from tests.survival.runs import arrays, bits, metrics, steps_saved, train, train_here
@@ -33,6 +34,16 @@ def test_ranks_skip_together_then_roll_back_then_stop(folder):
     assert [line["step"] for line in steps if line["loss"] is None or line["grad_norm"] is None] == bad
     assert [line["lr"] for line in steps] == [0.05] * 11 + [0.025] * 4
     assert arrays(run, 12)["count/updates"] == 7 + 1, "steps 1 to 8 but 2, then step 12 alone"
+    assert_all_finite(run)
+
+
+def test_a_rollback_passes_over_checkpoints_that_hold_the_diverged_weights(folder):
+    wild = "optim.lr=1e30", "train.checkpoint_every=1", "train.keep_checkpoints=1", "train.max_rollbacks=2"
+    with pytest.raises(Failure, match="step 12: .*still not finite"):
+        train_here(folder, *STEADY, *wild)
+    run = folder / "run"
+    assert [(line["step"], line["to"]) for line in metrics(run, "rollback")] == [(4, 0), (8, 4)]
+    assert steps_saved(run) == [8, 11] and arrays(run, 8)["count/updates"] == 0
     assert_all_finite(run)
 
 

@@ -4,16 +4,19 @@ import errno
 import os
 import shutil
 import signal
+import sys
 import time
 
+import numpy as np
 import pytest
 
 from mpitrain.errors import Failure, InputError, Stopped
+from mpitrain.inference.folder import read_model
 from mpitrain.training import checkpoints
 from mpitrain.training.checkpoints import Checkpoints
-from tests.launch import finish
-from tests.launchers import the_error
-from tests.survival.runs import STEPS, assert_same_run, files, metrics, steps_saved, train, train_here
+from tests.launch import BIN, finish, start
+from tests.launchers import HAS_OPEN_MPI, MPICH, OPEN_MPI, needs_namespaces, the_error
+from tests.survival.runs import STEPS, arrays, assert_same_run, files, metrics, steps_saved, train, train_here
 
 PLAIN = "batch.group=null", "optim.name=sgd", "optim.schedule=cosine", "data.dev=null", "train.steps=12"
 
@@ -28,7 +31,9 @@ def test_a_run_that_suffers_everything_on_changing_ranks_ends_like_an_undisturbe
     finish(train(folder, fault=("die", 0, 9)), status=-signal.SIGKILL)
     assert steps_saved(run)[-1] < metrics(run)[-1]["step"] == 8 and (run / ".lease.1").exists()
 
-    assert finish(train(folder, ranks=2, fault=("die in checkpoint", 0, 20)), status=None).returncode
+    launcher = OPEN_MPI if HAS_OPEN_MPI else MPICH
+    job = train(folder, ranks=2, fault=("die in checkpoint", 0, 20), launcher=launcher)
+    assert finish(job, status=None).returncode
     assert (run / "checkpoints/.20.partial").exists() and 15 <= steps_saved(run)[-1] < 20
 
     job = train(folder, ranks=2, fault=("wait", 1, 29))
@@ -47,6 +52,10 @@ def test_a_run_that_suffers_everything_on_changing_ranks_ends_like_an_undisturbe
     log = (run / "train.log").read_text()
     assert log.count("Stopped by SIGUSR1") == 1 and "another job" not in log
     assert not [*run.glob(".*"), *run.glob("checkpoints/.*")]
+
+    # The plateau schedule follows the dev check, which is therefore part of this run's meaning.
+    with pytest.raises(InputError, match="(?s)check_every: was 3, is 4.*check_frames: was 1000, is 50"):
+        train_here(folder, "train.check_every=4", "train.check_frames=50")
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
@@ -82,6 +91,34 @@ def test_stops_and_a_full_disk_change_nothing_with_batch_norm_over_the_whole_bat
     assert_same_run(run, calm / "run")
 
 
+@needs_namespaces
+def test_a_disk_that_really_fills_up_ends_all_ranks_with_one_message(folder):
+    (folder / "disk").mkdir()
+    script = 'mount -t tmpfs -o size=1m tmpfs disk && "$@"; status=$?; cp -r disk/run .; exit $status'
+    command = [BIN / "mpirun", "-n", 2, sys.executable, "-m", "mpitrain", "train", "config.yaml", *PLAIN]
+    command += ["run_dir=disk/run", "train.checkpoint_every=1", "train.keep_checkpoints=100"]
+    result = finish(start("unshare", "--mount", "sh", "-c", script, "sh", *command, cwd=folder), status=1)
+    assert "No space left on device" in the_error(result) and "Traceback" not in result.stderr
+    run = folder / "run"
+    saved = [Checkpoints(run, 1).load(step).step for step in steps_saved(run)]
+    assert 0 < saved[-1] < 12 and saved == list(range(saved[-1] + 1))
+    train_here(folder, *PLAIN)
+    assert [line["step"] for line in metrics(run)] == list(range(1, 13))
+
+
+def test_a_damaged_checkpoint_is_left_out_of_the_average(folder, caplog):
+    run, settings = folder / "run", ("train.steps=6", "train.checkpoint_every=2")
+    train_here(folder, *PLAIN, *settings, "train.final=average")
+    os.truncate(run / "checkpoints/2/arrays.safetensors", 1000)
+    (run / "done").unlink()
+    train_here(folder, *PLAIN, *settings, "train.final=average")
+    assert "checkpoints/2: damaged" in caplog.text
+    fourth, sixth = arrays(run, 4), arrays(run, 6)
+    for name, weights in read_model(run).weights.items():
+        if name != "embedding.mean":
+            np.testing.assert_allclose(weights, (fourth[name] + sixth[name]) / 2, rtol=1e-6, atol=1e-9)
+
+
 def test_a_finished_run_is_left_alone_unless_more_steps_are_asked_for(folder, voices, tmp_path):
     run = folder / "run"
     train_here(folder, *PLAIN)
@@ -91,6 +128,10 @@ def test_a_finished_run_is_left_alone_unless_more_steps_are_asked_for(folder, vo
 
     with pytest.raises(InputError, match="(?s)seed: was 0, is 1.*optim.lr: was 0.05, is 0.2"):
         train_here(folder, *PLAIN, "optim.lr=0.2", "seed=1")
+    with pytest.raises(InputError, match="loss.dplda.init: was null, is backend"):
+        train_here(folder, *PLAIN, "loss.dplda.init=backend")
+    with pytest.raises(InputError, match="train.init: was null, is other"):
+        train_here(folder, *PLAIN, "train.init=other")
     moved = shutil.copytree(voices / "train", tmp_path / "moved")
     train_here(folder, *PLAIN, f"data.train={moved}")
     with pytest.raises(InputError, match="data.train: the content of .* is not what"):
