@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import logging
+import os
 import shutil
 import tempfile
 from collections.abc import Callable
@@ -92,6 +93,8 @@ def _module(stored: StoredModel) -> Any:
 
 
 def _to_onnx(module: Any, stored: StoredModel, model: Model, target: Path) -> float:
+    # Otherwise onnxruntime reports its use to Microsoft, and keeps a device id in the user's home.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     import onnx
     import onnxruntime
     import tf2onnx

@@ -59,9 +59,8 @@ def main() -> None:
     corpus = open_corpus(args.data, config, Comm(), frontend=FrontEnd(), need_speakers=False)
     lengths = corpus.frames[corpus.frames > 0].tolist()
     frames, shift = sum(lengths), corpus.frontend.frame_shift
-    print(
-        f"Times real time on {len(lengths):,} utterances ({frames * shift:,.0f} s), median of {args.rounds}.\n"
-    )
+    speech = f"{len(lengths):,} utterances ({frames * shift:,.0f} s)"
+    print(f"Times real time on {speech}, median of {args.rounds} rounds.\n")
     print("| Network | `extract` | PyTorch, one at a time | PyTorch, batches | Ratio to the faster |")
     print("|---|--:|--:|--:|--:|")
     met = True

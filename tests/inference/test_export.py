@@ -1,4 +1,6 @@
 import json
+import os
+import sys
 
 import numpy as np
 import onnxruntime
@@ -9,6 +11,7 @@ import tensorflow as tf
 import mpitrain
 from mpitrain.errors import Failure, InputError
 from mpitrain.frontend import compute
+from mpitrain.inference import export
 from mpitrain.inference.folder import read_model
 from mpitrain.kaldi.archive import read_vectors
 from tests.inference.stored import CUSTOM, assert_close, make_model
@@ -62,6 +65,14 @@ def test_an_export_that_differs_is_not_written(xvector, tmp_path, monkeypatch):
     with pytest.raises(Failure, match="not written.*differs from the original"):
         command("export", xvector, tmp_path / "model.onnx")
     assert (tmp_path / "model.onnx").read_text() == "the last export"
+
+
+def test_onnxruntime_is_imported_with_its_telemetry_off(tmp_path, monkeypatch):
+    monkeypatch.delenv("ORT_DISABLE_TELEMETRY")
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    with pytest.raises(ImportError):
+        export._to_onnx(None, None, None, tmp_path / "model.onnx")
+    assert os.environ["ORT_DISABLE_TELEMETRY"] == "1"
 
 
 def test_a_folder_with_other_files_is_not_replaced(xvector):
