@@ -14,7 +14,7 @@ from mpitrain.data.corpus import Corpus, UnreadableUtterance
 from mpitrain.errors import InputError
 from mpitrain.importance.findings import Findings
 from mpitrain.importance.norms import GradientNorms
-from mpitrain.inference.embedder import CPU_BATCH_FRAMES, Embedder
+from mpitrain.inference.embedder import Embedder
 from mpitrain.inference.folder import StoredModel
 from mpitrain.inference.shards import embed_on_ranks
 from mpitrain.losses.multiclass import KERNEL
@@ -22,6 +22,8 @@ from mpitrain.parameters import Weights
 from mpitrain.scoring.pairs import unit
 
 log = logging.getLogger(__name__)
+
+BATCH_FRAMES = 3_000
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,7 @@ def _batches(lengths: np.ndarray) -> Iterator[np.ndarray]:
     """Utterances of like length. The batches do not depend on the number of ranks."""
     order, at = np.argsort(-lengths, kind="stable"), 0
     while at < len(order):
-        size = max(CPU_BATCH_FRAMES // lengths[order[at]], 1)
+        size = max(BATCH_FRAMES // lengths[order[at]], 1)
         yield order[at : at + size]
         at += size
 

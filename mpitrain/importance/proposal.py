@@ -37,7 +37,7 @@ def rates_for(scores: np.ndarray, shares: np.ndarray, config: SamplingConfig) ->
 
 def effective_sample_size(probabilities: np.ndarray) -> float:
     """(Σp)² / Σp², as a fraction of the corpus."""
-    return float(probabilities.sum() ** 2 / (probabilities @ probabilities) / len(probabilities))
+    return round(float(probabilities.sum() ** 2 / (probabilities @ probabilities) / len(probabilities)), 9)
 
 
 class Variances(NamedTuple):

@@ -36,15 +36,15 @@ def serve(comm: Comm, trainers: int, sweep: Sweep, first_step: int, stop_request
         line = json.dumps(message | {"stop": stop_requests.reason()}).encode() + b"\n"
         comm.wait([comm.start_send(np.frombuffer(line, np.uint8), 0, ANSWER)], for_arrival=True)
 
-    def snapshot(step: int) -> dict[str, Any]:
+    def snapshot(steps: int) -> dict[str, Any]:
         """With means for a training step, like those of the other ranks."""
         found = timers.snapshot("scorer")
-        return found | {"steps": step - first_step, "trace": found["trace"][-SPANS_SENT:]}
+        return found | {"steps": steps, "trace": found["trace"][-SPANS_SENT:]}
 
     news = comm.start_receive(header, 0, HEADER)
-    step, margin, left = first_step, 0.0, 0
+    step, margin, left, first_fetch = first_step, 0.0, 0, None
     while True:
-        timers.begin_step(step)
+        timers.begin_step(step, warm_up=first_fetch is None)
         with timers("step"):
             while left and not comm.done(news):
                 with timers("score"):
@@ -59,7 +59,8 @@ def serve(comm: Comm, trainers: int, sweep: Sweep, first_step: int, stop_request
                     comm.wait([comm.start_receive(vector, 0, PARAMETERS)])
                     sweep.norms.use(sweep.norms.layout.unpack(vector))
                     news = comm.start_receive(header, 0, HEADER)
-        answer(timing=snapshot(step), last=margin == DISMISSED)
+        first_fetch = first_fetch or step
+        answer(timing=snapshot(step - first_fetch), last=margin == DISMISSED)
         if margin == DISMISSED:
             return
 
