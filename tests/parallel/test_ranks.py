@@ -1,0 +1,98 @@
+"""N ranks compute the step of one rank: to rounding, and with batch.group to the bit.
+
+Starting ranks is slow, so each test runs all its cases under one mpirun.
+"""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.data import sets
+from tests.launch import python
+
+ONE_STEP = ["train.steps=1", "optim.weight_decay=0", "optim.clip=null"]
+"""After this step, SGD's momentum is the gradient."""
+SHARDED = "parallel.strategy=sharded"
+AAM = ["loss.multiclass.kind=aam", "loss.multiclass.subcentres=2"]
+OTHER_NETWORKS = {"ecapa": 16, "resnet34": 2}
+
+
+@pytest.fixture
+def run(tmp_path):
+    data = sets.stored(tmp_path / "train", sets.matrices(speakers=16, dim=8))
+    config = {
+        "run_dir": "unused",
+        "data": {"train": str(data), "residency": "stream"},
+        "model": {"width": 16},
+        "batch": {"size": 14, "frames": 32},
+        "loss": {"multiclass": {"kind": "softmax", "weight": 0.25}, "dplda": {"dim": 8, "weight": 0.75}},
+        "optim": {"name": "sgd"},
+        "train": {"precision": "float32"},
+    }
+    (tmp_path / "config.yaml").write_text(json.dumps(config))
+
+    def run_cases(cases):
+        (tmp_path / "cases.json").write_text(json.dumps(cases))
+        most = max(ranks for ranks, _ in cases.values())
+        python(Path(__file__).with_name("steps_on_ranks.py"), tmp_path, ranks=most, timeout=600)
+        return {name: dict(np.load(tmp_path / f"{name}.npz")) for name in cases}
+
+    return run_cases
+
+
+def assert_same_step(found, expected, tolerance=1e-4):
+    np.testing.assert_allclose(found["outcomes"][:, :3], expected["outcomes"][:, :3], rtol=2e-5)
+    norm = expected["outcomes"][0, 3]
+    assert norm > 0.1
+    for name in expected.keys() - {"outcomes"}:
+        size = np.linalg.norm(expected[name])
+        # A bias before batch norm has no gradient, so small arrays are held to a share of the whole.
+        assert np.linalg.norm(found[name] - expected[name]) <= tolerance * max(size, 0.1 * norm), name
+
+
+def assert_same_bits(found, expected):
+    assert np.isfinite(expected["outcomes"]).all()
+    assert [name for name in expected if found[name].tobytes() != expected[name].tobytes()] == []
+
+
+def test_one_step_on_uneven_and_empty_slices_is_that_of_one_rank(run):
+    few = [*ONE_STEP, "batch.size=4", "model.embedding_layer=1", *AAM]
+    results = run(
+        {f"root{ranks}": (ranks, ONE_STEP) for ranks in (1, 2, 3, 5)}
+        | {"sharded3": (3, [*ONE_STEP, SHARDED])}
+        | {"few1": (1, few), "few5": (5, few), "few_sharded5": (5, [*few, SHARDED])}
+    )
+    for name, found in results.items():
+        assert_same_step(found, results["few1" if name.startswith("few") else "root1"])
+
+
+def test_with_groups_30_steps_are_the_same_bits_on_any_ranks_and_in_any_residency(run, tmp_path):
+    grouped = ["batch.size=24", "batch.group=4", "augment.specaugment.probability=0.5"]
+    long = [*grouped, "train.steps=30", f"data.dev={tmp_path / 'train'}"]
+    strategies = {"root": ["train.precision=bfloat16"], "sharded": [SHARDED, "optim.name=adamw", *AAM]}
+    residencies = {1: "stream", 2: "host", 3: "device", 4: "host"}
+    results = run(
+        {
+            f"{strategy}{ranks}": (ranks, [*long, *settings, f"data.residency={residency}"])
+            for strategy, settings in strategies.items()
+            for ranks, residency in residencies.items()
+        }
+        | {"one": (1, [*grouped, *ONE_STEP]), "other": (2, [*grouped, *ONE_STEP, SHARDED])}
+    )
+    for strategy in strategies:
+        losses = results[f"{strategy}1"]["outcomes"][:, 0]
+        assert len(set(losses)) == 30
+        for ranks in 2, 3, 4:
+            assert_same_bits(results[f"{strategy}{ranks}"], results[f"{strategy}1"])
+    assert_same_step(results["other"], results["one"])
+
+
+@pytest.mark.parametrize("name", OTHER_NETWORKS)
+def test_the_other_networks_keep_both_promises(run, name):
+    model = [f"model.name={name}", f"model.width={OTHER_NETWORKS[name]}", "batch.size=18"]
+    whole, grouped = [*model, *ONE_STEP], [*model, "batch.group=6", "train.steps=3"]
+    results = run({"a": (1, whole), "b": (2, whole), "c": (1, grouped), "d": (2, grouped)})
+    assert_same_step(results["b"], results["a"], 2e-3)
+    assert_same_bits(results["d"], results["c"])

@@ -1,0 +1,68 @@
+from types import SimpleNamespace
+from unittest.mock import MagicMock, call
+
+import pytest
+
+from mpitrain import runtime
+from tests.launch import python
+
+PLACEMENT = """
+import sys
+from mpitrain import runtime
+
+tf = runtime._import_tensorflow()
+assert "keras" not in sys.modules
+(cpu,) = tf.config.list_physical_devices("CPU")
+tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 3)
+devices = tf.config.list_logical_devices("CPU")
+
+import numpy as np
+from mpitrain.config.schema import ModelConfig
+from mpitrain.models.forward import TrainingPass
+from mpitrain.models.network import Network
+
+network = Network(ModelConfig(width=4), 3)
+for local_rank in 1, 5:
+    with tf.device(runtime.choose_device(devices, local_rank)):
+        training = TrainingPass(network, lambda payload: payload[0])
+        training.use(network.layout.pack(network.initial_weights(0)))
+        _, backward = training.forward((np.ones((2, 20, 3), "f"),))
+        assert np.isfinite(backward(np.ones((2, 4), "f"), 1.0)).all()
+        print(*{x.device.rpartition(":")[2] for x in training._weights.values()})
+
+from tensorflow.keras import layers
+assert layers.Dense(2)(tf.ones([1, 3])).shape == (1, 2)
+"""
+
+
+def test_a_pass_runs_on_the_logical_device_of_its_local_rank_and_keras_comes_only_when_asked():
+    assert python("-c", PLACEMENT).stdout.split() == ["1", "2"]
+
+
+def test_a_rank_sees_only_its_own_gpu_with_memory_growth():
+
+    tf = MagicMock()
+    tf.config.list_physical_devices.return_value = ["first", "second"]
+    runtime._take_gpu(tf, local_rank=3)
+    assert tf.config.mock_calls[1:] == [
+        call.set_visible_devices("second", "GPU"),
+        call.experimental.set_memory_growth("second", True),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("masks", "quota", "threads"),
+    [
+        ([range(8), range(8), range(8)], float("inf"), 4),
+        ([range(2), range(2, 8), range(8)], float("inf"), 2),
+        ([range(8), range(8), range(8)], 6, 3),
+        ([range(1), range(1), range(8)], float("inf"), 1),
+    ],
+)
+def test_threads_follow_the_affinity_mask_the_quota_and_the_ranks_on_the_host(
+    monkeypatch, masks, quota, threads
+):
+    monkeypatch.setattr(runtime.os, "sched_getaffinity", lambda _: set(masks[0]), raising=False)
+    monkeypatch.setattr(runtime, "cpu_quota", lambda: quota)
+    comm = SimpleNamespace(rank=0, local_size=2, hosts=["a", "a", "b"], collect=lambda _: masks)
+    assert runtime.default_threads(comm) == threads
