@@ -1,0 +1,194 @@
+"""Time the real `mpitrain train` against the PyTorch peer, and against itself, and print Markdown tables.
+
+The programs of a table alternate, and a figure is the median over the rounds of a run's median step. DATA
+is a data directory with 80 speakers or more; without it, synthetic voices stand in.
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from mpitrain.audio.synth import write_corpus
+from mpitrain.comm import Comm
+from mpitrain.config.load import load_config
+from mpitrain.report.timing import load_timing
+from mpitrain.runtime import start_tensorflow
+
+HERE = Path(__file__).parent
+PEER_PYTHON = HERE.parent.parent / ".venv-peer/bin/python"
+MPIRUN = Path(sys.executable).parent / "mpirun"
+WARM_UP = 3
+XVECTOR_LAYERS = (196, 400, 512), (192, 1536, 512), (186, 1536, 512), (186, 512, 512), (186, 512, 1500)
+"""Output frames, inputs and outputs of each frame layer's product in the standard step."""
+XVECTOR_FLOPS = 32 * sum(2 * t * c * d * (3 if n else 2) for n, (t, c, d) in enumerate(XVECTOR_LAYERS))
+"""A rank's work by the textbook count: three products a layer, but no gradient for the features."""
+
+
+class Result(NamedTuple):
+    seconds: float
+    mebibytes: float = 0
+
+
+def call(*words: object) -> str:
+    done = subprocess.run([str(word) for word in words], capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(done.stderr)
+    return done.stdout
+
+
+@dataclass
+class Bench:
+    config: Path
+    rounds: int
+
+    def ours(self, *settings: str, ranks: int = 2, steps: int = 12) -> Result:
+        """With a range of crop lengths, the seconds are those of 200 frames, and leave out compilations."""
+        with tempfile.TemporaryDirectory() as run:
+            settings += (f"run_dir={run}", f"train.steps={WARM_UP + steps}")
+            call(MPIRUN, "-n", ranks, sys.executable, "-m", "mpitrain", "train", self.config, *settings)
+            lines = map(json.loads, Path(run, "metrics.jsonl").read_text().splitlines())
+            seconds = [line["seconds"] for line in lines if line["event"] == "step"]
+            memory = max(rank.peak_memory for rank in load_timing(Path(run)).ranks)
+        frames = self._frames(settings, len(seconds))
+        steady = [s * 200 / frames[at] for at, s in enumerate(seconds) if frames[at] in frames[:at]]
+        return Result(statistics.median(steady[WARM_UP - 1 :]), memory / 2**20)
+
+    def _frames(self, settings: tuple[str, ...], steps: int) -> list[int]:
+        config = load_config(self.config, settings)
+        if isinstance(config.batch.frames, int):
+            return [config.batch.frames] * steps
+        from mpitrain.data.corpus import open_corpus
+        from mpitrain.data.plan import Planner
+
+        planner = Planner(
+            open_corpus(config.data.train, config.data, Comm(), features=config.features), config, 1
+        )
+        return [planner.plan(step + 1).frames for step in range(steps)]
+
+    @staticmethod
+    def peer(*options: str, steps: int = 12) -> Result:
+        found = json.loads(call(PEER_PYTHON, HERE / "peer/step_time.py", *options, "--steps", steps))
+        return Result(found["step_seconds"], found["rss_mib"])
+
+    def alternate(self, *programs: Callable[[], Result]) -> list[Result]:
+        rounds = []
+        for _ in range(self.rounds):
+            rounds.append([program() for program in programs])
+            print("round:", *(f"{result.seconds:.3f}" for result in rounds[-1]), file=sys.stderr)
+        return [
+            Result(statistics.median(r.seconds for r in results), max(r.mebibytes for r in results))
+            for results in zip(*rounds, strict=True)
+        ]
+
+
+def row(*cells: object) -> None:
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def head(*cells: str) -> None:
+    print()
+    row(*cells)
+    print("|---" * len(cells) + "|")
+
+
+def matmul_limit(precision: str) -> Result:
+    """The time that a rank's work would take at one core's best rate for a large square product."""
+    import timeit
+
+    import tensorflow as tf
+
+    x = tf.cast(tf.random.normal([2048, 2048]), precision)
+    return Result(min(timeit.repeat(lambda: x @ x, number=1, repeat=8)) * XVECTOR_FLOPS / (2 * 2048**3))
+
+
+def xvector(bench: Bench) -> None:
+    head("x-vector", "mpitrain", "DDP", "`torch.compile`", "Share of the matmul limit", "MiB a rank")
+    for precision in "float32", "bfloat16":
+        ours, *peers, limit = bench.alternate(
+            lambda p=precision: bench.ours(f"train.precision={p}"),
+            lambda p=precision: bench.peer("--precision", p, steps=8),
+            lambda p=precision: bench.peer("--precision", p, "--compile", steps=8),
+            lambda p=precision: matmul_limit(p),
+        )
+        others = [f"{peer.seconds:.3f} s ({peer.seconds / ours.seconds:.2f}×)" for peer in peers]
+        row(
+            precision,
+            f"{ours.seconds:.3f} s",
+            *others,
+            f"{limit.seconds / ours.seconds:.0%}",
+            f"{ours.mebibytes:.0f}",
+        )
+
+
+def networks(bench: Bench) -> None:
+    head("bfloat16", "mpitrain", "DDP", "MiB a rank")
+    for name in "ecapa", "resnet34":
+        ours, peer = bench.alternate(
+            lambda name=name: bench.ours(f"model.name={name}", steps=4),
+            lambda name=name: bench.peer("--model", name, "--precision", "bfloat16", steps=4),
+        )
+        theirs = f"{peer.seconds:.2f} s ({peer.seconds / ours.seconds:.2f}×)"
+        row(name, f"{ours.seconds:.2f} s", theirs, f"{ours.mebibytes:.0f}")
+
+
+def scaling(bench: Bench) -> None:
+    head("bfloat16", "Step", "Segments a second and core, against one rank")
+    cases = {
+        "1 rank, 32 segments": lambda: bench.ours("batch.size=32", ranks=1),
+        "2 ranks, 64 segments": lambda: bench.ours(),
+        "2 ranks, 64 segments, `sharded`": lambda: bench.ours("parallel.strategy=sharded"),
+        "2 ranks, 64 segments, `batch.group: 32`": lambda: bench.ours("batch.group=32"),
+        "1 rank of 2 threads, 64 segments": lambda: bench.ours("parallel.threads=2", ranks=1),
+    }
+    results = bench.alternate(*cases.values())
+    for name, result in zip(cases, results, strict=True):
+        row(name, f"{result.seconds:.3f} s", f"{results[0].seconds / result.seconds:.0%}")
+
+
+def lengths(bench: Bench) -> None:
+    head("`batch.frames`, bfloat16", "Step, scaled to 200 frames", "MiB a rank")
+    cases = {"200": bench.ours, "[200, 400]": lambda: bench.ours("batch.frames=[200,400]", steps=30)}
+    for name, result in zip(cases, bench.alternate(*cases.values()), strict=True):
+        row(name, f"{result.seconds:.3f} s", f"{result.mebibytes:.0f}")
+
+
+def groups(bench: Bench) -> None:
+    head("`batch.size`, with `batch.group: 32`", "MiB a rank", "Against 64")
+    settings = "batch.group=32", "batch.per_speaker=8"
+    results = {size: bench.ours(*settings, f"batch.size={size}", steps=1) for size in (64, 640)}
+    for size, result in results.items():
+        row(size, f"{result.mebibytes:.0f}", f"{result.mebibytes / results[64].mebibytes:.2f}×")
+
+
+TABLES = {table.__name__: table for table in (xvector, networks, scaling, lengths, groups)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", nargs="?", type=Path, metavar="DATA")
+    parser.add_argument("--tables", nargs="+", choices=TABLES, default=list(TABLES))
+    parser.add_argument("--rounds", type=int, default=3)
+    args = parser.parse_args()
+    start_tensorflow(Comm(), 1)
+    with tempfile.TemporaryDirectory() as scratch:
+        data = {"train": str(args.data or Path(scratch, "voices/train"))}
+        if not args.data:
+            write_corpus(Path(scratch, "voices"), speakers=80, utterances=3, test_speakers=2, seconds=(4, 5))
+            data["cache_dir"] = f"{scratch}/cache"
+        config = Path(scratch, "config.yaml")
+        # The short check_frames only hastens the end of a run, which is not timed.
+        train = {"precision": "bfloat16", "check_frames": 20}
+        config.write_text(json.dumps({"data": data, "train": train, "parallel": {"threads": 1}}))
+        for name in args.tables:
+            TABLES[name](Bench(config, args.rounds))
+
+
+if __name__ == "__main__":
+    main()
