@@ -82,9 +82,9 @@ class BatchConfig(Section):
 
 
 class MulticlassConfig(Section):
-    weight: NonNegativeFloat = 0.25
+    weight: NonNegativeFloat = 0.9
     """0 removes this head."""
-    kind: Literal["softmax", "am", "aam"] = "softmax"
+    kind: Literal["softmax", "am", "aam"] = "aam"
     """Plain softmax, or cosines with an additive (am) or additive angular (aam) margin."""
     scale: PositiveFloat = 32.0
     """am and aam multiply the cosines by this."""
@@ -105,7 +105,7 @@ class MulticlassConfig(Section):
 
 
 class DpldaConfig(Section):
-    weight: NonNegativeFloat = 0.75
+    weight: NonNegativeFloat = 0.1
     """0 removes this head."""
     p_target: Annotated[float, Field(gt=0, lt=1)] = 0.0075
     """The target prior, which weighs target against nontarget pairs."""
