@@ -12,7 +12,8 @@ from mpitrain.cli.extract import add_model_and_data, open_data
 from mpitrain.pulse import pulse
 from mpitrain.scoring.embeddings import Embeddings
 from mpitrain.scoring.evaluation import evaluate
-from mpitrain.scoring.trials import read_trials, trial_speakers, write_scores
+from mpitrain.scoring.speakers import trial_speakers
+from mpitrain.scoring.trials import read_trials, write_scores
 
 log = logging.getLogger(__name__)
 

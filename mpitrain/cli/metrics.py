@@ -5,7 +5,8 @@ from pathlib import Path
 
 from mpitrain.cli.scoring_options import add_metric_options, costs_from, print_metrics
 from mpitrain.scoring.evaluation import evaluate
-from mpitrain.scoring.trials import read_scores, read_trials, trial_speakers
+from mpitrain.scoring.speakers import trial_speakers
+from mpitrain.scoring.trials import read_scores, read_trials
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

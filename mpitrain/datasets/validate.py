@@ -20,7 +20,8 @@ from mpitrain.kaldi.datadir import DataDir
 from mpitrain.kaldi.locations import COMMANDS_REFUSED
 from mpitrain.kaldi.streams import UnreadableFile
 from mpitrain.kaldi.tables import read_lines, repeated, shorten
-from mpitrain.scoring.trials import match_ids, numbered, read_trials
+from mpitrain.scoring.ids import match_ids, numbered
+from mpitrain.scoring.trials import read_trials
 
 log = logging.getLogger(__name__)
 

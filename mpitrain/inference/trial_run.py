@@ -13,8 +13,9 @@ from mpitrain.errors import InputError
 from mpitrain.files import replacing, write_atomically
 from mpitrain.inference.extraction import explain_failures
 from mpitrain.scoring.embeddings import Embeddings
+from mpitrain.scoring.ids import numbered
 from mpitrain.scoring.system import System
-from mpitrain.scoring.trials import Trials, numbered
+from mpitrain.scoring.trials import Trials
 
 if TYPE_CHECKING:
     from mpitrain.data.corpus import Corpus

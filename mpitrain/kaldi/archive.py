@@ -172,13 +172,25 @@ def _vectors_of_archive(stream: Stream) -> Iterator[tuple[int, str, np.ndarray]]
         yield location.offset, key, _vector(stream, header, location)
 
 
+def _plain_vector(stream: Stream, offset: int, length: int) -> np.ndarray | None:
+    """A shortcut for the usual entry: binary float32, and as long as the one before. Else None."""
+    head = b"\0BFV \4" + length.to_bytes(4, "little")
+    entry = stream.read(offset, len(head) + 4 * length)
+    whole = length and len(entry) == len(head) + 4 * length and entry.startswith(head)
+    return np.frombuffer(entry, "<f4", length, len(head)) if whole else None
+
+
 def _vectors_of_scp(path: Path, allow_commands: bool) -> Iterator[tuple[int, str, np.ndarray]]:
     parse, opened = LocationParser(path.parent, allow_commands), _LastOpened()
+    length = 0
     for number, key, text in read_entries(path):
         try:
             location = parse(text)
             stream = opened(location)
-            vector = _vector(stream, read_header(stream, location.offset), location)
+            ranged = location.rows or location.columns
+            if ranged or (vector := _plain_vector(stream, location.offset, length)) is None:
+                vector = _vector(stream, read_header(stream, location.offset), location)
+            length = len(vector)
         except InputError as error:
             raise InputError(f"{path}:{number}: {error}") from None
         except OSError as error:

@@ -5,6 +5,7 @@ import io
 import os
 import unicodedata
 from collections.abc import Iterable, Iterator
+from operator import itemgetter
 from pathlib import Path
 
 from mpitrain.errors import InputError
@@ -54,8 +55,8 @@ def _check_text(path: StrPath, block: str, lines_before: int) -> None:
         raise InputError(f"{path}:{number}: {cause}")
 
 
-def read_lines(path: StrPath) -> Iterator[tuple[int, str]]:
-    """The number and stripped text of each line that is not blank, in any usual encoding and line ending."""
+def read_blocks(path: StrPath) -> Iterator[tuple[int, str]]:
+    """Runs of whole lines, with the number of the first, from any usual encoding and line ending."""
     number, unfinished = 0, ""
     try:
         with open(path, "rb") as file:
@@ -65,12 +66,10 @@ def read_lines(path: StrPath) -> Iterator[tuple[int, str]]:
                 # `cat` leaves byte-order marks inside a file, and DOS tools end one with Ctrl-Z.
                 block = unfinished + more.replace("\ufeff", "").replace("\x1a", "")
                 _check_text(path, block, number)
-                lines = block.split("\n")
-                unfinished = lines.pop() if more else ""
-                for line in lines:
-                    number += 1
-                    if text := line.strip():
-                        yield number, text
+                whole, newline, unfinished = block.rpartition("\n") if more else (block, "", "")
+                if whole or newline:
+                    yield number + 1, whole
+                    number += whole.count("\n") + 1
                 if not more:
                     return
                 if len(unfinished) > MAX_LINE:
@@ -82,6 +81,16 @@ def read_lines(path: StrPath) -> Iterator[tuple[int, str]]:
         raise InputError(f"{path}: the UTF-16 or UTF-32 text is damaged. Save the file as UTF-8.") from None
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}. Check the path.") from None
+
+
+def lines_of(first: int, block: str) -> Iterator[tuple[int, str]]:
+    """The number and stripped text of each line that is not blank."""
+    return filter(itemgetter(1), enumerate(map(str.strip, block.split("\n")), first))
+
+
+def read_lines(path: StrPath) -> Iterator[tuple[int, str]]:
+    for first, block in read_blocks(path):
+        yield from lines_of(first, block)
 
 
 def lone_field(text: str) -> str:

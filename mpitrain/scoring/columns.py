@@ -4,16 +4,15 @@ import csv
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain, islice, product
 from pathlib import Path
 
 import numpy as np
 
 from mpitrain.errors import InputError
-from mpitrain.kaldi.tables import read_lines
+from mpitrain.kaldi.tables import lines_of, read_blocks
 from mpitrain.pulse import pulse
 
-BLOCK_LINES = 50_000
 TITLE_LINES = 10
 """A header is looked for in so many lines."""
 HEADINGS = {
@@ -35,30 +34,35 @@ class Block:
     columns: Sequence[Sequence[str]]
 
 
+def _data_lines(first: int, text: str) -> Iterator[tuple[int, str]]:
+    return (line for line in lines_of(first, text) if line[1][0] not in "#;,`" or _holds_data(line[1]))
+
+
 def _open(path: Path) -> tuple[Header, str | None, int, Iterator[tuple[int, str]]]:
-    """The header, the separator (None is white space), the first line's width, and the lines of data."""
-    lines = (line for line in read_lines(path) if line[1][0] not in "#;,`" or _holds_data(line[1]))
-    head = list(islice(lines, TITLE_LINES))
-    for index, (_, text) in enumerate(head):
-        for separator in "\t", ";", ",", None:
-            fields = _split(text, separator)
-            if header := _header(fields):
-                return header, separator, len(fields), chain(head[index + 1 :], lines)
-    first = head[0][1] if head else ""
-    separator = _separator(first)
-    return None, separator, len(_split(first, separator)), chain(head, lines)
+    """The header, the separator (None is white space), the first line's width, and the runs of data."""
+    runs = read_blocks(path)
+    for first, text in runs:
+        head = list(islice(_data_lines(first, text), TITLE_LINES))
+        for (number, line), separator in product(head, ("\t", ";", ",", None)):
+            if header := _header(fields := _split(line, separator)):
+                rest = "".join(text.split("\n", number - first + 1)[number - first + 1 :])
+                return header, separator, len(fields), chain([(number + 1, rest)], runs)
+        if head:
+            separator = _separator(head[0][1])
+            return None, separator, len(_split(head[0][1], separator)), chain([(first, text)], runs)
+    return None, None, 0, runs
 
 
 def read_columns(path: Path) -> tuple[Header, Iterator[Block]]:
     """The header and at least one block."""
-    header, separator, width, lines = _open(path)
-    return header, _blocks(path, lines, separator, width)
+    header, separator, width, runs = _open(path)
+    return header, _blocks(path, runs, separator, width)
 
 
 def read_rows(path: Path) -> tuple[Header, Iterator[tuple[int, list[str]]]]:
     """The header, and each line's number and fields, of which there may be any number."""
-    header, separator, _, lines = _open(path)
-    return header, ((number, _split(text, separator)) for number, text in lines)
+    header, separator, _, runs = _open(path)
+    return header, ((number, _split(line, separator)) for run in runs for number, line in _data_lines(*run))
 
 
 def count_fields(count: int) -> str:
@@ -103,40 +107,32 @@ def _split(text: str, separator: str | None) -> list[str]:
 
 
 def _blocks(
-    path: Path, lines: Iterator[tuple[int, str]], separator: str | None, width: int
+    path: Path, runs: Iterator[tuple[int, str]], separator: str | None, width: int
 ) -> Iterator[Block]:
     empty = True
-    while True:
-        numbers, texts = [], []
-        for number, text in islice(lines, BLOCK_LINES):
-            numbers.append(number)
-            texts.append(text)
-        if not texts:
-            break
-        empty = False
-        columns = None if separator else _plain_columns(texts, width)
-        yield Block(np.array(numbers), columns or _columns(path, numbers, texts, separator, width))
+    for run in runs:
+        block = (not separator and _plain_block(*run, width)) or _block(path, run, separator, width)
+        if len(block.lines):
+            empty = False
+            yield block
         pulse.beat()
     if empty:
         raise InputError(f"{path}: it holds no trials. Check the command that wrote it.")
 
 
-def _plain_columns(texts: list[str], width: int) -> list[list[str]] | None:
+def _plain_block(first: int, text: str, width: int) -> Block | None:
     """The usual case, in one split. The marks between lines show whether each had `width` fields."""
-    joined = " \0 ".join(texts)
-    fields = joined.split()
-    if '"' in joined or len(fields) + 1 != len(texts) * (width + 1):
+    if any(character in text for character in '"#`'):
         return None
-    if fields[width :: width + 1].count("\0") != len(texts) - 1:
+    count, fields = text.count("\n") + 1, text.replace("\n", " \0 ").split()
+    if len(fields) + 1 != count * (width + 1) or fields[width :: width + 1].count("\0") != count - 1:
         return None
-    return [fields[column :: width + 1] for column in range(width)]
+    return Block(np.arange(first, first + count), [fields[column :: width + 1] for column in range(width)])
 
 
-def _columns(
-    path: Path, numbers: list[int], texts: list[str], separator: str | None, width: int
-) -> list[list[str]]:
-    fields: list[str] = []
-    for number, text in zip(numbers, texts, strict=True):
+def _block(path: Path, run: tuple[int, str], separator: str | None, width: int) -> Block:
+    numbers, fields = [], []
+    for number, text in _data_lines(*run):
         row = _split(text, separator)
         if separator and 1 < len(row) < width:
             row += [""] * (width - len(row))  # Empty last cells. A needed one is reported by its reader.
@@ -145,5 +141,6 @@ def _columns(
                 f"{path}:{number}: {count_fields(len(row))}, where the first has {width}: {text[:100]!r}. "
                 "Give every line the same fields, and no id a space."
             )
+        numbers.append(number)
         fields += row
-    return [fields[column::width] for column in range(width)]
+    return Block(np.array(numbers), [fields[column::width] for column in range(width)])

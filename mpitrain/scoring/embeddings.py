@@ -12,7 +12,7 @@ import numpy as np
 from mpitrain.errors import InputError
 from mpitrain.kaldi.archive import read_vectors
 from mpitrain.kaldi.tables import read_table
-from mpitrain.scoring.trials import numbered
+from mpitrain.scoring.ids import numbered
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,8 @@ import numpy as np
 from mpitrain.errors import InputError
 from mpitrain.scoring.columns import read_rows
 from mpitrain.scoring.embeddings import Embeddings
-from mpitrain.scoring.trials import Trials, match_ids, numbered
+from mpitrain.scoring.ids import match_ids, numbered
+from mpitrain.scoring.trials import Trials
 
 
 def read_listing(path: Path) -> dict[str, list[tuple[int, str]]]:

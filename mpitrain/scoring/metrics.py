@@ -58,6 +58,18 @@ def _min_cllr(p_miss: np.ndarray, p_fa: np.ndarray) -> float:
     return float(np.sum(shares[used] * np.log2(both[used] / shares[used])) / 2)
 
 
+class _WeightBelow:
+    """For sorted scores, the sum of their weights under each threshold. It adds by stretches, for speed."""
+
+    def __init__(self, scores: np.ndarray, thresholds: np.ndarray) -> None:
+        ends = np.searchsorted(scores, thresholds)
+        self._starts = np.unique(np.r_[0, ends[ends < len(scores)]])
+        self._places = np.searchsorted(self._starts, ends)
+
+    def __call__(self, weights: np.ndarray) -> np.ndarray:
+        return _running_sum(np.add.reduceat(weights, self._starts))[self._places]
+
+
 class Ranking:
     """Scores of both classes, each sorted upwards, ready to be measured under many weightings."""
 
@@ -68,15 +80,16 @@ class Ranking:
         under, upto = (np.searchsorted(nontargets, levels, side) for side in ("left", "right"))
         levels = levels[np.concatenate([[True], upto[1:] > under[:-1]])]
         thresholds = [cost.threshold for cost in costs]
-        self.edges = [np.r_[0, np.searchsorted(s, levels), len(s)] for s in (targets, nontargets)]
-        self.decisions = [np.searchsorted(s, thresholds) for s in (targets, nontargets)]
+        self.below = [
+            _WeightBelow(s, np.r_[thresholds, -np.inf, levels, np.inf]) for s in (targets, nontargets)
+        ]
         self.log_losses = np.logaddexp(0, -targets), np.logaddexp(0, nontargets)
 
     def measure(self, target_weights: np.ndarray, nontarget_weights: np.ndarray) -> np.ndarray:
         """[EER, Cllr, minimum Cllr, each cost's minimum DCF..., each cost's actual DCF...]"""
-        missed, rejected = _running_sum(target_weights), _running_sum(nontarget_weights)
-        hull = convex_hull(np.diff(missed[self.edges[0]]), np.diff(rejected[self.edges[1]]))
-        p_miss, p_fa = missed[self.decisions[0]] / missed[-1], 1 - rejected[self.decisions[1]] / rejected[-1]
+        missed, rejected, n = self.below[0](target_weights), self.below[1](nontarget_weights), len(self.costs)
+        hull = convex_hull(np.diff(missed[n:]), np.diff(rejected[n:]))
+        p_miss, p_fa = missed[:n] / missed[-1], 1 - rejected[:n] / rejected[-1]
         nats = target_weights @ self.log_losses[0] / missed[-1]
         nats += nontarget_weights @ self.log_losses[1] / rejected[-1]
         least = [cost.dcf(*hull).min() for cost in self.costs]

@@ -57,6 +57,14 @@ def choose_method(
     return Method(name, Cosine(0.0 if weights is None else weights["embedding.mean"]), dim)
 
 
+@dataclass(frozen=True, eq=False)
+class _Side:
+    """Projected vectors, and how many utterances each is the mean of."""
+
+    vectors: np.ndarray
+    counts: np.ndarray
+
+
 @dataclass(frozen=True)
 class System:
     method: Method
@@ -92,15 +100,22 @@ class System:
                 other.require_dim(embeddings.dim, embeddings.place)
         source, scorer = self.enrolment.embeddings or embeddings, self.method.scorer
         rows, owners = self.enrolment.members(trials, source.index, source.place)
-        test = self._project(embeddings, trials.find(trials.test, embeddings.index, embeddings.place))
-        if self.enrolment.listing is None:
-            enrol, counts = self._project(source, rows), np.ones(len(rows))
+        test_rows = trials.find(trials.test, embeddings.index, embeddings.place)
+        if self.enrolment.listing is None and source is embeddings:
+            # Most lists have an utterance on both sides, and it is then projected and normalised once.
+            both, places = np.unique(np.concatenate([rows, test_rows]), return_inverse=True)
+            enrol = test = _Side(self._project(embeddings, both), np.ones(len(both)))
+            pairs = places[trials.enrol.codes], places[len(rows) :][trials.test.codes]
         else:
-            means, counts = speaker_means(self._with_base(source, rows), owners)
-            enrol = project_rows(scorer, means, np.arange(len(means)))
-        scores = listed_pairs(scorer.factors(enrol, test, counts), trials.enrol.codes, trials.test.codes)
+            means, counts = self._with_base(source, rows), np.ones(len(rows))
+            if self.enrolment.listing:
+                means, counts = speaker_means(means, owners)
+            enrol = _Side(project_rows(scorer, means, np.arange(len(means))), counts)
+            test = _Side(self._project(embeddings, test_rows), np.ones(len(test_rows)))
+            pairs = trials.enrol.codes, trials.test.codes
+        scores = listed_pairs(scorer.factors(enrol.vectors, test.vectors, enrol.counts), *pairs)
         if self.cohort is not None:
-            scores = self._normalise(scores, trials, enrol, test, counts, self.cohort)
+            scores = self._normalise(scores, trials, (enrol, test), pairs, self.cohort)
         return scores if self.calibration is None else self.calibration(scores[:, None])
 
     def _with_base(self, embeddings: Embeddings, rows: np.ndarray) -> np.ndarray:
@@ -118,22 +133,25 @@ class System:
         self,
         scores: np.ndarray,
         trials: Trials,
-        enrol: np.ndarray,
-        test: np.ndarray,
-        counts: np.ndarray,
+        sides: tuple[_Side, _Side],
+        pairs: tuple[np.ndarray, np.ndarray],
         cohort: Embeddings,
     ) -> np.ndarray:
         """AS-norm: ½[(s − μₑ)/σₑ + (s − μₜ)/σₜ], over each side's highest scores against the cohort."""
         others, top = self._project(cohort, np.arange(len(cohort.ids))), min(self.top, len(cohort.ids))
+        # A score of two single vectors is symmetric, so the tests too can stand on the left.
+        statistics = {
+            side: top_statistics(*self.method.scorer.factors(side.vectors, others, side.counts), top)
+            for side in set(sides)
+        }
         normalised = np.zeros(len(scores))
-        for side, rows, sizes in (trials.enrol, enrol, counts), (trials.test, test, np.ones(len(test))):
-            # A score of two single vectors is symmetric, so the tests too can stand on the left.
-            mean, deviation = top_statistics(*self.method.scorer.factors(rows, others, sizes), top)
+        for side, rows, ids in zip(sides, pairs, (trials.enrol, trials.test), strict=True):
+            mean, deviation = (values[rows] for values in statistics[side])
             flat = deviation <= 1e-6 * np.abs(mean)
             if flat.any():
                 raise InputError(
-                    f"{cohort.place}: the highest cohort scores of {side.names[np.argmax(flat)]!r} are all "
-                    "equal. Use a cohort of different speakers, and embeddings that are not zero."
+                    f"{cohort.place}: the highest cohort scores of {ids.names[ids.codes[np.argmax(flat)]]!r} "
+                    "are all equal. Use a cohort of different speakers, and embeddings that are not zero."
                 )
-            normalised += (scores - mean[side.codes]) / (2 * deviation[side.codes])
+            normalised += (scores - mean) / (2 * deviation)
         return normalised

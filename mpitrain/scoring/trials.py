@@ -1,8 +1,6 @@
-"""Trial lists and score files, and how their ids are matched to those of other files."""
+"""Trial lists and score files."""
 
-import logging
-import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -11,24 +9,13 @@ import numpy as np
 
 from mpitrain.errors import InputError
 from mpitrain.files import replacing
-from mpitrain.kaldi.tables import read_table, spellings
-from mpitrain.scoring.columns import BLOCK_LINES, Block, count_fields, read_columns
-
-log = logging.getLogger(__name__)
+from mpitrain.scoring.columns import Block, count_fields, read_columns
+from mpitrain.scoring.ids import Numbering, match_ids, numbered
 
 LABELS = dict.fromkeys(["target", "tgt", "1", "1.0", "true"], True) | dict.fromkeys(
     ["nontarget", "non-target", "non_target", "imp", "0", "0.0", "-1", "false"], False
 )
-AUDIO_SUFFIX = re.compile(r"\.(wav|flac|m4a|mp3|ogg|opus|sph|aac|mp4)$", re.IGNORECASE)
-
-
-class _Numbering(dict[str, int]):
-    def __missing__(self, name: str) -> int:
-        self[name] = number = len(self)
-        return number
-
-    def numbers(self, names: Sequence[str]) -> np.ndarray:
-        return np.fromiter(map(self.__getitem__, names), np.int32, len(names))
+WRITTEN_LINES = 50_000
 
 
 @dataclass(frozen=True)
@@ -37,6 +24,9 @@ class Side:
 
     names: list[str]
     codes: np.ndarray
+
+    def equals(self, other: "Side") -> bool:
+        return self.names == other.names and np.array_equal(self.codes, other.codes)
 
 
 @dataclass(frozen=True)
@@ -83,30 +73,6 @@ class Trials:
                 f"{where}{more}. Add what is missing, or remove those trials."
             )
         return found
-
-
-def _spellings(name: str) -> Iterator[str]:
-    """Trial lists name files, `id1/a/1.wav`, where data directories have ids, `id1-a-1`."""
-    for text in spellings("_".join(name.split())):
-        stem = AUDIO_SUFFIX.sub("", text).replace("\\", "/").removeprefix("./")
-        yield from (text, stem, stem.replace("/", "-"), f"{stem}.wav")
-        # CN-Celeb's `test/id1-singing-1.wav`, and LibriSpeech's `19/198/19-198-0001.flac`. The last part
-        # of any other path would be ambiguous.
-        *folders, last = stem.split("/")
-        if len(folders) == 1 or last.startswith("-".join([*folders, ""])):
-            yield last
-
-
-def match_ids(names: Sequence[str], known: Mapping[str, int]) -> np.ndarray:
-    """Each name's number in `known`, or -1. Other spellings count only where the exact one is absent."""
-    found = np.fromiter((known.get(name, -1) for name in names), np.int64, len(names))
-    for index in np.flatnonzero(found < 0).tolist():
-        found[index] = next((known[other] for other in _spellings(names[index]) if other in known), -1)
-    return found
-
-
-def numbered(names: Sequence[str]) -> dict[str, int]:
-    return dict(zip(names, range(len(names)), strict=True))
 
 
 def _label_share(column: Sequence[str]) -> float:
@@ -180,13 +146,13 @@ def _read(path: Path, value: str) -> Trials:
     header, blocks = read_columns(path)
     first = next(blocks)
     layout = header or guess(path, first)
-    enrol, test = _Numbering(), _Numbering()
+    enrol, test = Numbering(), Numbering()
     parts = []
     for block in chain([first], blocks):
         codes = enrol.numbers(block.columns[layout["enrol"]]), test.numbers(block.columns[layout["test"]])
         parts.append((block.lines, *codes, *([parse(path, block, layout[value])] if value in layout else [])))
     lines, enrol_codes, test_codes, *values = map(np.concatenate, zip(*parts, strict=True))
-    sides = Side(list(enrol), enrol_codes), Side(list(test), test_codes)
+    sides = Side(enrol.names, enrol_codes), Side(test.names, test_codes)
     return Trials(path, lines, *sides, values[0] if values else None)
 
 
@@ -221,6 +187,8 @@ def read_scores(path: str | Path, trials: Trials) -> np.ndarray:
     if scored.values is None:
         raise InputError(f"{path}: its header names no column of scores. Call that column `score` or `LLR`.")
     keys, order = _sorted_keys(scored, "score")
+    if scored.enrol.equals(trials.enrol) and scored.test.equals(trials.test):
+        return scored.values
     enrol, test = (
         match_ids(wanted.names, numbered(present.names))[wanted.codes]
         for wanted, present in ((trials.enrol, scored.enrol), (trials.test, scored.test))
@@ -246,44 +214,9 @@ def write_scores(path: Path, trials: Trials, scores: np.ndarray) -> None:
         for side in (trials.enrol, trials.test)
     )
     with replacing(path) as file:
-        for start in range(0, len(trials), BLOCK_LINES):
-            part = slice(start, start + BLOCK_LINES)
+        for start in range(0, len(trials), WRITTEN_LINES):
+            part = slice(start, start + WRITTEN_LINES)
             rows = np.column_stack(
                 [enrol[trials.enrol.codes[part]], test[trials.test.codes[part]], scores[part]]
             )
             file.write(("%s %s %.9g\n" * len(rows) % tuple(rows.ravel().tolist())).encode())
-
-
-def trial_speakers(trials: Trials, utt2spk: Path | None, beside: Path) -> np.ndarray | None:
-    """The speakers [2, trials] of both sides, numbered from 0, or None where they are not known.
-
-    They come from the given utt2spk, else from the one in the folder `beside`, else from paths such as
-    `speaker/video/1.wav`. An enrolment id that is no utterance has the speaker of its target trials.
-    """
-    targets, numbering = trials.targets(), _Numbering()
-    source = utt2spk or beside / "utt2spk"
-    if utt2spk or source.is_file():
-        table = read_table(source)
-        known = dict(zip(table, numbering.numbers(list(table.values())).tolist(), strict=True))
-        test = trials.find(trials.test, known, source) if utt2spk else match_ids(trials.test.names, known)
-        enrol = match_ids(trials.enrol.names, known)
-    elif all("/" in name for name in trials.test.names):
-        folders = ([name.partition("/")[0] for name in side.names] for side in (trials.enrol, trials.test))
-        enrol, test = map(numbering.numbers, folders)
-    else:
-        return None
-    if (test < 0).any():
-        log.info("No confidence intervals: %s lacks some of the trials' ids.", source)
-        return None
-    unknown = enrol < 0
-    enrol[unknown] = len(numbering) + np.arange(unknown.sum())
-    telling = targets & unknown[trials.enrol.codes]
-    enrol[trials.enrol.codes[telling]] = test[trials.test.codes[telling]]
-    renumbered = np.unique(np.concatenate([enrol, test]), return_inverse=True)[1].astype(np.int32)
-    speakers = np.stack([renumbered[trials.enrol.codes], renumbered[len(enrol) :][trials.test.codes]])
-    wrong = (speakers[0] == speakers[1]) != targets
-    if wrong.mean() > 0.01:
-        place = trials.place(int(np.argmax(wrong)))
-        log.warning("No confidence intervals: the ids' speakers contradict the labels, first at %s.", place)
-        return None
-    return speakers

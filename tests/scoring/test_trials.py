@@ -2,9 +2,11 @@ import numpy as np
 import pytest
 
 from mpitrain.errors import InputError
-from mpitrain.scoring import columns
+from mpitrain.kaldi import tables
 from mpitrain.scoring.enrolment import Enrolment
-from mpitrain.scoring.trials import match_ids, read_scores, read_trials, trial_speakers, write_scores
+from mpitrain.scoring.ids import match_ids
+from mpitrain.scoring.speakers import trial_speakers
+from mpitrain.scoring.trials import read_scores, read_trials, write_scores
 from tests.scoring.samples import command, command_json
 
 CLEAN = [("007", "语音", True), ("007", "7", False), ("b", "语音", False)]
@@ -66,9 +68,13 @@ def test_a_bad_list_is_refused_with_its_line(tmp_path, text, message):
 
 
 def test_a_list_may_span_many_blocks(tmp_path, monkeypatch):
-    monkeypatch.setattr(columns, "BLOCK_LINES", 7)
+    monkeypatch.setattr(tables, "_BLOCK", 70)
     rows = [(f"e{i % 11}", f"t{i % 13}", i % 3 == 0) for i in range(100)]
-    assert listed(read_trials(saved(tmp_path, "".join(f"{e} {t} {v:d}\n" for e, t, v in rows)))) == rows
+    text = "".join(f"{e} {t} {v:d}\n" for e, t, v in rows)
+    for before in "", "\n" * 200, "A title\nenrol test label\n":
+        trials = read_trials(saved(tmp_path, before + text + "\n" * 100))
+        assert listed(trials) == rows and trials.test.names == [f"t{i}" for i in range(13)]
+        assert trials.lines.tolist() == [before.count("\n") + 1 + i for i in range(100)]
 
 
 @pytest.mark.parametrize(
