@@ -109,17 +109,33 @@ def _through_relu(dy: Tensor, y: Tensor) -> Tensor:
     return tf.cast(as_float(dy) * as_float(as_float(y) > 0), dy.dtype)
 
 
+def _gated(dy: Tensor, x: Tensor, factor: Tensor, offset: Tensor | None) -> Tensor:
+    """With an offset, dy through relu(x·factor + offset), whose sign is cheaper to recompute than to read."""
+    return as_float(dy) if offset is None else tf.where(x * factor + offset > 0, as_float(dy), 0.0)
+
+
 @summed
-def _slope_sums(dy: Tensor, z: Tensor, bias: Tensor | None, mean: Tensor) -> tuple[Tensor, Tensor]:
-    return as_float(dy), as_float(dy) * (_input(z, bias) - mean)
+def _slope_sums(
+    dy: Tensor, z: Tensor, bias: Tensor | None, mean: Tensor, factor: Tensor, offset: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    x = _input(z, bias)
+    dy = _gated(dy, x, factor, offset)
+    return dy, dy * (x - mean)
 
 
 @kernel
 def _input_slopes(
-    dy: Tensor, z: Tensor, bias: Tensor | None, weights: Tensor | None, a: Tensor, b: Tensor, c: Tensor
+    dy: Tensor,
+    z: Tensor,
+    bias: Tensor | None,
+    weights: Tensor | None,
+    factor: Tensor,
+    offset: Tensor | None,
+    b: Tensor,
+    c: Tensor,
 ) -> Tensor:
     x = _input(z, bias)
-    dx = a * as_float(dy) - _weighted(b * x + c, weights)
+    dx = factor * _gated(dy, x, factor, offset) - _weighted(b * x + c, weights)
     return tf.cast(dx if bias is None else tf.where(x > 0, dx, 0.0), z.dtype)
 
 
@@ -175,16 +191,18 @@ def normalise_frames(
         mean, variance, n = _moments(totals)
         inverse = tf.math.rsqrt(variance + NORM_EPSILON)
         factor = scale * inverse
-        y = _output(z, bias, factor, shift - mean * factor, residual, relu)
+        offset = shift - mean * factor
+        y = _output(z, bias, factor, offset, residual, relu)
 
         def gradients(dy: Tensor, token: Tensor, *_: Tensor) -> list[Tensor]:
-            if relu:
+            gate = offset if relu and residual is None else None
+            if relu and residual is not None:
                 dy = _through_relu(dy, y)
-            dshift, centred = _by_channel(_slope_sums(dy, z, bias, mean))
+            dshift, centred = _by_channel(_slope_sums(dy, z, bias, mean, factor, gate))
             dscale = centred * inverse
             totals, token = exchange.add_up(_double(tf.stack([dshift, dscale])), token)
             s1, s2 = tf.unstack(as_float(totals) * (factor / n))
-            dz = _input_slopes(dy, z, bias, weights, factor, s2 * inverse, s1 - s2 * inverse * mean)
+            dz = _input_slopes(dy, z, bias, weights, factor, gate, s2 * inverse, s1 - s2 * inverse * mean)
             return [dz, dscale, dshift, token, *(_bias_slopes(dz) if x == "bias" else dy for x in optional)]
 
         return (y, token, mean, variance), gradients
