@@ -1,0 +1,61 @@
+import logging
+
+import numpy as np
+import pytest
+from scipy.special import log_softmax
+from sklearn.metrics import roc_curve
+
+from mpitrain.errors import InputError
+from mpitrain.models.network import Network
+from mpitrain.training import dev_check
+from tests.training.conftest import DIM, speech
+from tests.training.running import check, train
+
+
+def plain_check(model, utterances, frames):
+    """One utterance and one pair at a time, from the formulas."""
+    w, network = model.weights, Network(model.model, DIM)
+    crops = [x[:frames] - x[:frames].mean(0) for x in utterances.values()]
+    embeddings = np.array([network.embed(w, x[None])[0] for x in crops], "d")
+    labels = np.array([int(key[1:3]) for key in utterances])
+    posteriors = log_softmax(embeddings @ w["multiclass.kernel"].T + w["multiclass.bias"], 1)
+    x = (embeddings - w["dplda.norm.mean"]) / np.sqrt(w["dplda.norm.variance"] + 1e-5)
+    x = x @ w["dplda.affine.kernel"] + w["dplda.affine.bias"]
+    x *= np.sqrt(x.shape[1]) / np.linalg.norm(x, axis=1, keepdims=True)
+    p, q, c, k = (w[f"dplda.{name}"] for name in "PQck")
+    left, right = np.triu_indices(len(x), 1)
+    scores = np.array(
+        [a @ p @ b + a @ q @ a + b @ q @ b + c @ (a + b) + k for a, b in zip(x[left], x[right], strict=True)]
+    )
+    same, excess = labels[left] == labels[right], scores - 4.88532
+    pairs = 0.0075 * np.logaddexp(0, -excess[same]).mean() + 0.9925 * np.logaddexp(0, excess[~same]).mean()
+    false_alarms, hits, _ = roc_curve(same, scores, drop_intermediate=False)
+    return {
+        "loss_dplda": pairs / 0.0441682,
+        "loss_multiclass": -posteriors[np.arange(len(x)), labels].mean() / np.log(12),
+        "accuracy": np.mean(posteriors.argmax(1) == labels),
+        "eer": np.maximum(false_alarms, 1 - hits).min(),
+    }
+
+
+def test_the_check_equals_the_formulas_and_says_what_new_speakers_leave_undefined(here, monkeypatch, caplog):
+    monkeypatch.setattr(dev_check, "BLOCK", 10)
+    model = train("train.steps=60")
+    step, result = check()
+    expected = plain_check(model, speech(range(12), range(5, 8)), 1000)
+    assert step == 60
+    # The convex hull lies a little under the staircase.
+    assert -0.03 < result.eer - expected.pop("eer") <= 1e-3
+    assert {key: getattr(result, key) for key in expected} == pytest.approx(expected, rel=1e-4)
+    assert result.loss == pytest.approx(0.75 * result.loss_dplda + 0.25 * result.loss_multiclass)
+
+    with caplog.at_level(logging.INFO, "mpitrain"):
+        _, result = check(data="others")
+    assert (result.accuracy, result.loss_multiclass) == (None, None)
+    assert result.loss == 0.75 * result.loss_dplda and 0 < result.eer < 0.5
+    assert "cannot name them" in caplog.text
+
+
+def test_a_plateau_needs_a_dev_loss(here):
+    with pytest.raises(InputError, match="gives no loss to follow"):
+        train("data.dev=others", "loss.dplda.weight=0", "optim.schedule=plateau")
