@@ -7,7 +7,7 @@ import time
 import pytest
 
 from mpitrain.parallel.watchdog import Report, Sighting, judge_others
-from tests.launch import finish, python
+from tests.launch import finish, python, start
 from tests.launchers import MPICH, both_launchers, the_error
 
 TIMEOUT = 3
@@ -41,7 +41,8 @@ def command():
             if fault == "slow":
                 work({TIMEOUT} + 2.5, lambda: (pulse.beat(), time.sleep(0.1)))
                 with pulse.long_job(): work({TIMEOUT} + 1, lambda: (sum(range(300_000)), time.sleep(0.01)))
-        if fault == "deadlock":
+        if fault == "hung files": Watchdog._survey = lambda *_: time.sleep(600)
+        if fault in ("deadlock", "hung files"):
             import numpy as np
             comm.wait([comm.start_receive(np.zeros(1), (comm.rank + 1) % comm.size)], for_arrival=True)
         if fault == "freeze aside": work(600, lambda: (pulse.beat(), time.sleep(0.1)))
@@ -81,6 +82,22 @@ def test_a_frozen_rank_that_nobody_waits_for_is_named_even_without_a_folder():
 def test_ranks_that_all_wait_for_each_other_end(tmp_path):
     message = ends_in_time(MPICH.start(2, sys.executable, "-c", JOB, "deadlock", 0, tmp_path))
     assert "all ranks are alive but have waited for each other" in message
+
+
+def test_ranks_that_lose_the_shared_folder_with_their_link_end(tmp_path):
+    message = ends_in_time(MPICH.start(2, sys.executable, "-c", JOB, "hung files", 0, tmp_path))
+    assert f"cannot read {tmp_path}" in message
+
+
+def test_without_a_shared_folder_a_frozen_rank_still_ends_the_job(tmp_path):
+    job = f"import mpitrain.parallel.watchdog as module; module.BLIND_PATIENCE = 2\n{JOB}"
+    ranks = []
+    for host in tmp_path / "a", tmp_path / "b":
+        host.mkdir()
+        ranks += [":", "-n", 1, "-wdir", host, sys.executable, "-c", job, "freeze", 1, "/proc/self/cwd"]
+    result = finish(start(*MPICH.command, *ranks[1:]), status=1, timeout=90)
+    assert "does not share" in result.stderr
+    assert f"rank 0 on {HOST} has waited for other ranks for 6 s" in the_error(result)
 
 
 def test_a_job_without_a_launcher_is_watched_too():
