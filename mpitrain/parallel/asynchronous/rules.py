@@ -31,11 +31,15 @@ RULES: dict[str, Callable[[np.ndarray, int, np.ndarray], np.ndarray]] = {
     "sasgd": sasgd,
     "fasgd": fasgd,
 }
-DEFAULT_RATES = {"asgd": 0.1, "sasgd": 1.0, "fasgd": 0.005}
+BASE_RATES = {"asgd": 0.6, "sasgd": 0.6, "fasgd": 0.003}
 
 
 def default_rate(rule: str, workers: int, quorum: int) -> float:
-    return DEFAULT_RATES[rule]
+    """Staleness is about n = workers / quorum, and a gradient's effective rate should fall as 1 / √n.
+
+    sasgd and fasgd divide by the staleness themselves, so their rates rise.
+    """
+    return BASE_RATES[rule] * (workers / quorum) ** (-0.5 if rule == "asgd" else 0.5)
 
 
 def magnitude(m: np.ndarray, g: np.ndarray) -> np.ndarray:
