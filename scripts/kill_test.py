@@ -56,11 +56,12 @@ def require_success(job: subprocess.Popen[bytes], run: Path) -> None:
 
 
 def wait_until(condition: Callable[[], bool], pause: float) -> None:
-    deadline = time.monotonic() + PATIENCE
-    while not condition():
-        if time.monotonic() > deadline:
-            sys.exit(f"The run has hung for {PATIENCE} s.")
+    """Counts its pauses rather than read the clock, so that the script can be suspended."""
+    for _ in range(round(PATIENCE / pause)):
+        if condition():
+            return
         time.sleep(pause)
+    sys.exit(f"The run has hung for {PATIENCE} s. It is left as it is, to be examined.")
 
 
 def metrics(run: Path) -> list[dict[str, Any]]:
@@ -176,7 +177,7 @@ def main() -> None:
         runs += 1
         run = folder / f"killed-{runs}"
         while not (run / "done").exists():
-            ranks = rng.randint(1, args.ranks)
+            ranks = rng.choice([1, rng.randint(1, args.ranks)])  # Each rank loads TensorFlow.
             if kills.total() == args.kills:
                 require_success(start(run, ranks), run)
             elif moment := kill_once(run, rng, ranks):
