@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from mpitrain.errors import InputError
+from mpitrain.models.layers import Layers
 from mpitrain.pulse import pulse
 
 if TYPE_CHECKING:
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 
 CHUNK_FRAMES = 10_000
 """A longer utterance is embedded in equal chunks of at most this length, and these are averaged."""
-CPU_BATCH_FRAMES, GPU_BATCH_FRAMES = 1_000, 30_000
+CPU_BATCH_FRAMES, GPU_BATCH_FRAMES = 2_000, 30_000
 LENGTH_BITS = 4
 """Lengths are padded to this many significant bits: by 4% on average, and by an eighth at most."""
 
@@ -39,6 +40,23 @@ def _chunks(lengths: Sequence[int]) -> Iterator[Chunk]:
         for part in range(parts):
             start = length * part // parts
             yield Chunk(length * (part + 1) // parts - start, item, start)
+
+
+class _Products(Layers):
+    def product(
+        self, name: str, x: tf.Tensor, kernel: tf.Tensor, dilation: int = 1, padding: int = 0
+    ) -> tf.Tensor:
+        """A matrix product for each tap: oneDNN's convolution is four times slower on a batch of two."""
+        taps, inputs, outputs = kernel.shape
+        if padding:
+            x = tf.pad(x, [[padding, padding], [0, 0], [0, 0]])
+        reach, rows = dilation * (taps - 1), tf.shape(x)[1]
+        windows = (
+            [x[start : start - reach or None] for start in range(0, reach + 1, dilation)] if reach else [x]
+        )
+        products = zip(windows, tf.unstack(kernel), strict=True)
+        y = tf.add_n([tf.matmul(tf.reshape(window, [-1, inputs]), matrix) for window, matrix in products])
+        return tf.reshape(y, [-1, rows, outputs])
 
 
 class Embedder:
@@ -83,7 +101,7 @@ class Embedder:
         return sums.astype(np.float32), failed
 
     def _padded(self, frames: int) -> int:
-        """Each new shape costs oneDNN as much as a few seconds of speech, so few lengths are used."""
+        """oneDNN prepares its kernels again for each new shape, so few lengths are used."""
         frames = max(frames, self.network.context)
         step = 2 ** max(frames.bit_length() - LENGTH_BITS, 0) if self.network.masks else 1
         return -(-frames // step) * step
@@ -107,7 +125,7 @@ class Embedder:
     def _graph(self) -> Callable[..., tf.Tensor]:
         def embed(features: tf.Tensor, lengths: tf.Tensor) -> tf.Tensor:
             weights = {name: variable.value() for name, variable in self._weights.items()}
-            return self.network.embed(weights, features, lengths if self.network.masks else None)
+            return self.network.apply(_Products(weights, lengths if self.network.masks else None), features)
 
         signature = (
             tf.TensorSpec([None, None, self.network.bins], tf.float32),

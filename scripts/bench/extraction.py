@@ -34,15 +34,15 @@ def write_untrained(folder: Path, name: str) -> None:
     write_model(folder, StoredModel(network.config, FrontEnd(), weights, [], "cosine", LossConfig(), 0))
 
 
-def ours(model: Path, data: Path, out: Path) -> float:
+def ours(model: Path, data: Path, out: Path, clock: str) -> float:
     args = parse(["extract", str(model), str(data), str(out)])
-    start = time.perf_counter()
+    start = getattr(time, clock)()
     args.run(args)
-    return time.perf_counter() - start
+    return getattr(time, clock)() - start
 
 
-def peer(python: Path, name: str, lengths: list[int]) -> dict[str, float]:
-    command = [python, HERE / "peer/forward_time.py", "--model", name]
+def peer(python: Path, name: str, lengths: list[int], clock: str) -> dict[str, float]:
+    command = [python, HERE / "peer/forward_time.py", "--model", name, "--clock", clock]
     return json.loads(subprocess.check_output(command, input=json.dumps(lengths).encode()))
 
 
@@ -53,7 +53,9 @@ def main() -> None:
     add("--model", action="append", choices=BUILT_IN_NETWORKS, help="may be repeated; default: all")
     add("--rounds", type=int, default=3)
     add("--peer", type=Path, default=HERE.parents[1] / ".venv-peer/bin/python", help="a Python with torch")
+    add("--cpu-time", action="store_true", help="count CPU seconds, on a machine that has other work")
     args = parser.parse_args()
+    clock = "process_time" if args.cpu_time else "perf_counter"
     start_tensorflow(Comm(), 1)
     config = DataConfig(train=str(args.data))
     corpus = open_corpus(args.data, config, Comm(), frontend=FrontEnd(), need_speakers=False)
@@ -69,8 +71,8 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as scratch:
             write_untrained(Path(scratch, "model"), name)
             for _ in range(args.rounds):
-                seconds = ours(Path(scratch), args.data, Path(scratch, "out"))
-                rounds.append({"ours": frames / seconds} | peer(args.peer, name, lengths))
+                seconds = ours(Path(scratch), args.data, Path(scratch, "out"), clock)
+                rounds.append({"ours": frames / seconds} | peer(args.peer, name, lengths, clock))
         own, single, batched = (shift * median(one[key] for one in rounds) for key in rounds[0])
         ratio = own / max(single, batched)
         met &= ratio >= 1

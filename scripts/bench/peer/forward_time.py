@@ -9,6 +9,7 @@ import itertools
 import json
 import sys
 import time
+from collections.abc import Callable
 
 import torch
 from nets import NETS
@@ -17,14 +18,14 @@ BATCH, FRAMES = 8, 400
 SECONDS = 1.5
 
 
-def rate(net: torch.nn.Module, shapes: list[tuple[int, int]]) -> float:
+def rate(net: torch.nn.Module, shapes: list[tuple[int, int]], clock: Callable[[], float]) -> float:
     frames, seconds = 0, 0.0
     with torch.inference_mode():
         net(torch.randn(*shapes[-1], 80))
         for rows, length in itertools.cycle(shapes):
-            x, start = torch.randn(rows, length, 80), time.perf_counter()
+            x, start = torch.randn(rows, length, 80), clock()
             net(x)
-            frames, seconds = frames + rows * length, seconds + time.perf_counter() - start
+            frames, seconds = frames + rows * length, seconds + clock() - start
             if seconds > SECONDS:
                 break
     return frames / seconds
@@ -33,7 +34,9 @@ def rate(net: torch.nn.Module, shapes: list[tuple[int, int]]) -> float:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", choices=NETS, default="xvector")
-    network = NETS[parser.parse_args().model]().eval()
+    parser.add_argument("--clock", choices=["perf_counter", "process_time"], default="perf_counter")
+    args = parser.parse_args()
+    network, now = NETS[args.model]().eval(), getattr(time, args.clock)
     torch.set_num_threads(1)
     whole = [(1, length) for length in json.load(sys.stdin)]
-    print(json.dumps({"single": rate(network, whole), "batched": rate(network, [(BATCH, FRAMES)])}))
+    print(json.dumps({"single": rate(network, whole, now), "batched": rate(network, [(BATCH, FRAMES)], now)}))
