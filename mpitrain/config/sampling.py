@@ -36,4 +36,9 @@ class SamplingConfig(Section):
     def _check(self) -> Self:
         if self.scorers and self.kind == "uniform":
             raise ValueError("sampling.scorers: uniform sampling needs none. Set sampling.kind: importance.")
+        if self.scorers and self.max_age is not None and self.max_age < self.interval:
+            raise ValueError(
+                "sampling.max_age: scorers' scores arrive an interval old, so none would count. "
+                f"Raise it to {self.interval} or more."
+            )
         return self

@@ -97,18 +97,19 @@ class Drawer:
         """
         size, each, rows = self._size, self._each, groups.ravel()
         speakers, originals, w = self._speakers[rows], self._originals[rows], np.repeat(weights, each)
-        same, unlike = speakers[:, None] == speakers, originals[:, None] != originals
-        nontargets = ~same & unlike
+        same = speakers[:, None] == speakers
+        targets = np.count_nonzero(same) - _equal_pairs(speakers, originals).sum()
+        nontargets = size**2 - _equal_pairs(np.zeros(size, int), originals).sum() - targets
         expected = size * (size - each) * (1 - 1 / len(self._counts))
-        w32 = w.astype(np.float32)
-        pairs = np.outer(w32 * np.float32(np.count_nonzero(nontargets) / max(expected, 1)), w32) * nontargets
+        pairs = np.outer((w * nontargets / max(expected, 1)).astype(np.float32), w.astype(np.float32))
+        pairs[same] = 0
 
         left = np.repeat(np.arange(size), each)
         right = left - left % each + np.tile(np.arange(each), size)
         crosses = self._recordings[rows[left]] != self._recordings[rows[right]]
-        fair = unlike[left, right] & (crosses | ~self._crosses[speakers[left]])
+        fair = (originals[left] != originals[right]) & (crosses | ~self._crosses[speakers[left]])
         left, right = left[fair], right[fair]
-        pairs[left, right] = w[left] * np.count_nonzero(same & unlike) / self._targets[speakers[left]]
+        pairs[left, right] = w[left] * targets / self._targets[speakers[left]]
         return pairs
 
     def draw(self, random: np.random.Generator) -> Draw:

@@ -52,7 +52,7 @@ class Sampler:
         self._loader, self._sweep, self._scorers = loader, sweep, scorers
         config, corpus, usable = setup.config, setup.corpus, setup.planner.usable
         self._config, self._state = config.sampling, setup.state
-        columns = (column[usable] for column in (corpus.labels, corpus.recordings, corpus.originals))
+        columns = corpus.labels[usable], corpus.recordings[usable], corpus.originals[usable]
         self._drawer = Drawer(config.batch, *columns, pairs=bool(config.loss.dplda.weight))
         self._probe = Probe(config, setup.planner, sweep, comm)
         longer = max(math.ceil(len(usable) / config.batch.size), self._config.interval)

@@ -75,7 +75,7 @@ class TappedLayers(Layers):
         scale, shift = super().affine(name, channels)
         return self._for_each_row(name, scale), self._for_each_row(name, shift)
 
-    def norm(self, name: str, x: Tensor, **steps: Any) -> Tensor:  # type: ignore[override]
+    def norm(self, name: str, x: Tensor, **steps: Any) -> Tensor:
         self._in_image = x.shape.rank == 4
         return super().norm(name, x, **steps)
 

@@ -64,7 +64,7 @@ def plot(found: dict[str, list[Run]], path: Path) -> None:
 def main() -> None:
     options = parser(__doc__)
     options.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
-    options.add_argument("--target", type=float, default=0.15, help="the dev loss to reach")
+    options.add_argument("--target", type=float, default=0.12, help="the dev loss to reach")
     options.add_argument("--plot", type=Path, metavar="PNG", help="of the variances")
     args = options.parse_args()
     found = {}

@@ -80,6 +80,7 @@ def test_the_table_forgets_old_scores_and_those_that_are_not_finite():
         ({"loss": {"dplda": {"weight": 1}}, "batch": {"per_speaker": None}}, "batch.per_speaker"),
         ({"optim": {"lr_scale": {"frames": 0, "segment": 0, "multiclass": 0}}}, "optim.lr_scale"),
         ({"sampling": {"kind": "uniform", "scorers": 1}}, "sampling.scorers"),
+        ({"sampling": {"kind": "importance", "scorers": 1, "interval": 9, "max_age": 8}}, "sampling.max_age"),
     ],
 )
 def test_what_cannot_work_is_refused(sections, named):
