@@ -30,5 +30,11 @@ lint: install
 test: lint
 	"$(BIN)/pytest" --quiet --numprocesses 2 --dist worksteal
 
+# DATA is a data directory with audio. Without it, synthetic voices stand in.
 bench: install .venv-peer/installed
-	"$(BIN)/python" scripts/bench/step.py $(BENCH)
+	"$(BIN)/python" scripts/bench/step.py $(if $(DATA),"$(DATA)")
+	"$(BIN)/python" scripts/bench/loading.py $(if $(DATA),"$(DATA)")
+	"$(BIN)/python" scripts/bench/index.py
+	"$(BIN)/python" scripts/bench/drawing.py
+	"$(BIN)/python" scripts/bench/scoring.py
+	$(if $(DATA),"$(BIN)/python" scripts/bench/extraction.py "$(DATA)")
