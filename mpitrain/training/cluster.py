@@ -10,6 +10,7 @@ from mpitrain.comm import Comm
 from mpitrain.config.schema import Config
 from mpitrain.errors import InputError
 from mpitrain.parallel.asynchronous.replay import RecordedStep, read_steps
+from mpitrain.parallel.asynchronous.rules import DPLDA_SCALE
 from mpitrain.parameters import Weights
 from mpitrain.training import resume
 from mpitrain.training.checkpoints import Checkpoints
@@ -41,6 +42,7 @@ def find_cluster(config: Config, comm: Comm, simulated: bool) -> tuple[Config, C
             f"parallel.strategy: {strategy} needs a server and a worker, and this job has one rank. Start it "
             "with `mpirun -n 2` or more, or use `mpitrain simulate`, which runs the workers in one process."
         )
+    config = _with_default_scale(config)
     cluster = Cluster(config.simulate.workers if simulated else comm.size - 1)
     if simulated and config.simulate.replay:
         config, cluster = _replay(config, Path(config.simulate.replay))
@@ -52,6 +54,15 @@ def find_cluster(config: Config, comm: Comm, simulated: bool) -> tuple[Config, C
             everywhere=True,
         )
     return config, cluster
+
+
+def _with_default_scale(config: Config) -> Config:
+    """A rate that the user gives holds for every group, as the rules are written."""
+    optim = config.optim
+    if optim.lr is not None or "dplda" in optim.lr_scale.model_fields_set:
+        return config
+    scales = optim.lr_scale.model_copy(update={"dplda": DPLDA_SCALE})
+    return config.model_copy(update={"optim": optim.model_copy(update={"lr_scale": scales})})
 
 
 def _replay(config: Config, source: Path) -> tuple[Config, Cluster]:

@@ -86,8 +86,16 @@ class ServerLoop(Loop):
             f"from optim.lr; the rule's default here is {usual:.3g}" if config.optim.lr else "its default"
         )
         log.info(
-            "Workers: %s, gradients an update: %s. %s has no momentum, and the peak rate %.3g (%s).",
-            *(f"{workers:,}", f"{quorum:,}", config.parallel.strategy, optim.lr, source),
+            "Workers: %s, gradients an update: %s. %s has no momentum, and "
+            "the peak rate %.3g (%s), times %g for the DPLDA head.",
+            *(
+                f"{workers:,}",
+                f"{quorum:,}",
+                config.parallel.strategy,
+                optim.lr,
+                source,
+                optim.lr_scale.dplda,
+            ),
         )
 
     def _work(self, batches: Iterator[Batch], step: int, rate: float, margin: float) -> Work:

@@ -28,7 +28,7 @@ from mpitrain.config.schema import Config
 from mpitrain.data.memory import format_size
 from mpitrain.errors import Failure
 from mpitrain.parallel.asynchronous.dispatcher import duration
-from mpitrain.parallel.asynchronous.rules import RULES, default_rate
+from mpitrain.parallel.asynchronous.rules import DPLDA_SCALE, RULES, default_rate
 from mpitrain.report.runs import Run, read_runs
 from mpitrain.report.tables import align
 from mpitrain.training.train import train
@@ -57,13 +57,14 @@ def start(args: argparse.Namespace, strategy: str, *keys: str, factor: float = 1
     """A run is named after what sets it apart, so that the experiments share those that they can."""
     steps = args.root_steps if strategy == "root" else args.steps
     if strategy in RULES:
-        keys = f"optim.lr={factor * default_rate(strategy, args.workers, 1):.3g}", *keys
+        rate = factor * default_rate(strategy, args.workers, 1)
+        keys = f"optim.lr={rate:.3g}", f"optim.lr_scale.dplda={DPLDA_SCALE}", *keys
     kind = "real" if args.experiment == "real" else "simulated"
     run_dir = args.out / ",".join([f"{kind}-{strategy}-{args.workers}x{steps}", *keys, *args.keys])
     keys = (
         *(f"run_dir={json.dumps(str(run_dir))}", f"parallel.strategy={strategy}"),
         *(f"train.steps={steps}", f"train.check_every={max(steps // CHECKS, 1)}"),
-        *(f"simulate.workers={args.workers}", *args.keys, *keys),
+        *(f"simulate.workers={args.workers}", *keys, *args.keys),
     )
     path = args.out / "config.yaml"
     print(run_dir, file=sys.stderr)
@@ -107,7 +108,7 @@ def stragglers(args: argparse.Namespace) -> Table:
     )
     for strategy in "root", *args.rules:
         whole = [f"batch.size={each * args.workers}", f"batch.per_speaker={per_speaker}"]
-        run = start(args, strategy, *(whole if strategy == "root" else []))
+        run = start(args, strategy, *(whole if strategy == "root" else []), factor=args.factors[0])
         if kind == "real":
             seconds = run.series["step", "seconds"].values.copy()
             seconds[0] = 0  # It compiles.

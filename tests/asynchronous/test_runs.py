@@ -17,6 +17,7 @@ from mpitrain.errors import InputError, Stopped
 from mpitrain.report.page import render
 from mpitrain.report.runs import read_runs
 from mpitrain.report.timing import load_timing
+from mpitrain.training.cluster import find_cluster
 from mpitrain.training.stopping import StopRequests
 from mpitrain.training.train import train
 from tests.asynchronous import rough
@@ -154,6 +155,14 @@ def test_a_rollback_passes_over_a_checkpoint_that_only_older_gradients_followed(
     run_here("parallel.strategy=asgd", "optim.clip=null", "train.checkpoint_every=5", "simulate.jitter=0")
     assert [line["step"] for line in metrics(folder / "run", "skip")] == [14, 15, 16]
     assert [line["to"] for line in metrics(folder / "run", "rollback")] == [5]
+
+
+@pytest.mark.parametrize(
+    ("keys", "scale"), [([], 0.1), (["optim.lr=0.01"], 1), (["optim.lr_scale.dplda=0.5"], 0.5)]
+)
+def test_only_a_default_rate_slows_the_dplda_head(folder, keys, scale):
+    config, _ = find_cluster(load_config("config.yaml", keys), Comm(), simulated=True)
+    assert config.optim.lr_scale.dplda == scale
 
 
 def test_each_command_points_to_the_other(folder):

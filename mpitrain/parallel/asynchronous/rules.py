@@ -31,15 +31,15 @@ RULES: dict[str, Callable[[np.ndarray, int, np.ndarray], np.ndarray]] = {
     "sasgd": sasgd,
     "fasgd": fasgd,
 }
-BASE_RATES = {"asgd": 0.6, "sasgd": 0.6, "fasgd": 0.003}
+BASE_RATES = {"asgd": 1.0, "sasgd": 1.0, "fasgd": 0.005}
+DPLDA_SCALE = 0.1
+"""Of a default rate, for the DPLDA head. At the full rate stale gradients make it swing, and its gradient
+then takes up all of the clipped norm."""
 
 
 def default_rate(rule: str, workers: int, quorum: int) -> float:
-    """Staleness is about n = workers / quorum, and a gradient's effective rate should fall as 1 / √n.
-
-    sasgd and fasgd divide by the staleness themselves, so their rates rise.
-    """
-    return BASE_RATES[rule] * (workers / quorum) ** (-0.5 if rule == "asgd" else 0.5)
+    """τ + 1 is about workers / quorum. The other rules divide by it themselves, and asgd needs the same."""
+    return BASE_RATES[rule] * (quorum / workers if rule == "asgd" else 1)
 
 
 def magnitude(m: np.ndarray, g: np.ndarray) -> np.ndarray:
