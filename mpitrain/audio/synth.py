@@ -1,4 +1,4 @@
-"""A corpus of synthetic voices, with a config that trains on it in about a minute."""
+"""A corpus of synthetic voices, with a config that trains on it in under a minute."""
 
 import itertools
 import json
@@ -22,6 +22,9 @@ model:
 batch:
   size: 64
   frames: 100
+loss:
+  multiclass:
+    margin_ramp: [0, 0] # A margin that grows would hide how the loss falls.
 train:
   steps: 300
   check_every: 100

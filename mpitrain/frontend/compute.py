@@ -132,25 +132,24 @@ def _padding(count: int) -> int:
 def analyser(frontend: FrontEnd) -> Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]:
     """A function from the samples that `frames.samples_needed` names to raw features and energies."""
     frontend.require_audio("waveform")
-    filters.mel_matrix(frontend)  # Its error reads better from outside a trace.
-
-    @tf.function(autograph=False)
-    def graph(samples: Tensor) -> tuple[Tensor, Tensor]:
-        # Always the CPU, so that cached features do not depend on which rank had a GPU.
-        with tf.device("/CPU:0"):
-            features, energy = _analyse(frontend, samples[None], portable=False)
-            return features[0], energy[0]
-
-    traced = graph.get_concrete_function(tf.TensorSpec([None], tf.float32))
+    with tf.Graph().as_default() as graph:
+        given = tf.compat.v1.placeholder(tf.float32, [None])
+        results = [rows[0] for rows in _analyse(frontend, given[None], portable=False)]
+    # Only a session can run on the calling thread: a tf.function would queue behind the step's kernels.
+    # Always the CPU, so that cached features do not depend on which rank had a GPU.
+    options = tf.compat.v1.ConfigProto(
+        inter_op_parallelism_threads=-1,
+        intra_op_parallelism_threads=tf.config.threading.get_intra_op_parallelism_threads(),
+        device_count={"GPU": 0},
+    )
+    session = tf.compat.v1.Session(graph=graph, config=options)
 
     def analyse(samples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         count = (len(samples) - frontend.frame_samples) // frontend.shift_samples + 1
         padded = np.zeros(len(samples) + _padding(count) * frontend.shift_samples, np.float32)
         padded[: len(samples)] = samples
-        # This executor stays on the calling thread, so a loader does not queue behind the step's kernels.
-        with tf.device("/CPU:0"), tf.experimental.function_executor_type("SINGLE_THREADED_EXECUTOR"):
-            features, energy = traced(tf.constant(padded))
-        return features.numpy()[:count], energy.numpy()[:count]
+        features, energy = session.run(results, {given: padded})
+        return features[:count], energy[:count]
 
     return analyse
 

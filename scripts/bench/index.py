@@ -80,6 +80,7 @@ def first_step(launch: list[str], config: Path, run_dir: Path, cache: Path) -> s
                 sys.exit(job.communicate()[1])
             time.sleep(0.02)
         ended = time.perf_counter() - start
+        job.terminate()
         job.communicate()
     step = json.loads(metrics.read_text().splitlines()[0])["seconds"]
     return f"the first step starts after {ended - step:.1f} s, and ends after {ended:.1f} s"
@@ -106,7 +107,8 @@ def main() -> None:
             print(f"index, {state}: ", end="", flush=True)
             subprocess.run([*launch, "-c", OPEN, str(config)], check=True)
         for state in ("cold", "cached") if args.only != "index" else ():
-            print(f"train, {state}: {first_step(launch, config, scratch / state, scratch / 'train-cache')}")
+            print(f"train, {state}: ", end="", flush=True)
+            print(first_step(launch, config, scratch / state, scratch / "train-cache"), flush=True)
 
 
 if __name__ == "__main__":

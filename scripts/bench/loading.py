@@ -10,6 +10,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import kaldi_native_io as native
@@ -57,25 +58,43 @@ def prepare(data: Path | None, work: Path) -> None:
             writer.write(key, matrix, native.CompressionMethod.kSpeechFeature)
 
 
+def train(run: Path, steps: int, *arguments: object) -> None:
+    """Stopped after so many steps, since writing the model would take as long as they do."""
+    command, metrics = [*RANKS, *MPITRAIN, "train", *map(str, arguments)], run / "metrics.jsonl"
+    with tempfile.TemporaryFile("w+") as log, subprocess.Popen(command, stderr=log) as job:
+        while job.poll() is None:
+            if metrics.exists() and metrics.read_text().count("\n") >= steps - 1:
+                (run / "STOP").touch()
+                break
+            time.sleep(0.1)
+        if job.wait() != 75:
+            log.seek(0)
+            sys.exit(log.read())
+
+
 def measure(case: str, work: Path, steps: int, overrides: list[str]) -> tuple[float, float]:
     """Mean seconds for a step, once the batches that were loaded during start-up are used, and its wait."""
     archives, settings = CASES[case]
     with tempfile.TemporaryDirectory(dir=work) as name:
         config, run = Path(name) / "config.yaml", Path(name) / "run"
         values = {"run_dir": run, "data.train": work / archives, "data.cache_dir": work / "cache"}
-        config.write_text(json.dumps(values | {"train.steps": steps, "parallel.threads": 1}, default=str))
-        call(*RANKS, *MPITRAIN, "train", config, *settings, *overrides)
+        config.write_text(
+            json.dumps(values | {"train.steps": 10 * steps, "parallel.threads": 1}, default=str)
+        )
+        train(run, steps, config, *settings, *overrides)
         lines = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
         seconds = [line["seconds"] for line in lines if line["event"] == "step"]
         stages = json.loads(call(*MPITRAIN, "timing", run, "--json"))["stages"]
-    return statistics.mean(seconds[4:]), stages["batch"]["wall"]
+    step, wait = statistics.mean(seconds[4:]), stages["batch"]["wall"]
+    print(f"{case}: {step * 1e3:.0f} ms a step, {wait * 1e3:.2f} ms waiting", file=sys.stderr)
+    return step, wait
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", nargs="?", type=Path, metavar="DATA")
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
-    parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--steps", type=int, default=13)
     parser.add_argument("--rounds", type=int, default=3, help="times that the cases alternate")
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="further config keys")
     parser.add_argument("--work", type=Path, help="keep the features and the cache here, for the next call")

@@ -73,9 +73,14 @@ def test_features_equal_kaldi(settings):
 
 def test_utterances_of_every_length_reach_tensorflow_in_few_shapes(monkeypatch):
     """Each shape costs memory that never comes back."""
-    frontend, samples, shapes, constant = front_end(), speech(170_000), set(), tf.constant
+    frontend, samples, shapes, run = front_end(), speech(170_000), set(), tf.compat.v1.Session.run
     whole, _ = compute.raw_features(frontend, samples)
-    monkeypatch.setattr(tf, "constant", lambda values: shapes.add(len(values)) or constant(values))
+
+    def noting(session, results, feed):
+        shapes.update(map(len, feed.values()))
+        return run(session, results, feed)
+
+    monkeypatch.setattr(tf.compat.v1.Session, "run", noting)
     for count in range(1, len(whole), 7):
         features, _ = compute.raw_features(frontend, samples[: 240 + 160 * count])
         np.testing.assert_allclose(features, whole[:count], atol=1e-4)
