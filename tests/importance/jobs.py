@@ -51,15 +51,16 @@ def with_a_scorer():
     # The training ranks go on until the scorer ends the job, so keep them from using the cores meanwhile.
     Sampler.after_step = lambda *args: (time.sleep(0.1), after_step(*args))
     Sweep.score = late_and_then_signalled
-    words = "train", "config.yaml", "sampling.scorers=1", "sampling.max_age=10000", "batch.group=null"
+    words = "train", "config.yaml", "sampling.max_age=10000", "batch.group=null", "train.steps=10000"
     with suppress(Stopped):
-        command(*words, "train.steps=10000", "parallel.strategy=root")
+        command(*words, "sampling.scorers=1", "parallel.strategy=root")
 
     Sweep.score = score
-    command(*words, f"train.steps={len(lines('step')) + 5}")
+    command(*words, "sampling.scorers=2", f"train.steps={len(lines('step')) + 5}")
 
-    Sweep.score = lambda *_: time.sleep(1000)
-    command(*words, "train.steps=10000", "run_dir=stuck", f"parallel.timeout={TIMEOUT}")
+    if world().rank == 2:
+        Sweep.score = lambda *_: time.sleep(1000)
+    command(*words, "sampling.scorers=2", "sampling.probe=0", "run_dir=stuck", f"parallel.timeout={TIMEOUT}")
 
 
 if __name__ == "__main__":

@@ -88,9 +88,9 @@ def test_a_scorer_holds_nobody_up_and_is_reported_and_watched(new_job, speech):
     # The first job ended when the scorer alone got a signal.
     kept = arrays(run, len(steps) - 5)["sampling/scores"]
     assert np.flatnonzero(np.isnan(kept)).tolist() == [jobs.BROKEN_ROW]
-    assert [rank.role for rank in load_timing(run).ranks] == ["trainer", "trainer", "scorer"]
+    assert [rank.role for rank in load_timing(run).ranks] == ["trainer", "scorer", "scorer"]
     assert load_timing(run).ranks[2].mean("fetch").wall > 0
-    assert "1 scorer:" in ended.stderr and (run / "model").is_dir()
+    assert "2 trainers:" in ended.stderr and "1 scorer:" in ended.stderr and (run / "model").is_dir()
 
 
 def test_a_rank_must_be_left_to_train(new_job):
