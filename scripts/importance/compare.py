@@ -16,6 +16,7 @@ from mpitrain.report.sections.sampling import KINDS, late_saving
 CASES = {
     "uniform": None,
     "defaults": {"probe": 256},
+    "cheap": {"layers": "last", "interval": 25, "probe": 256},
     "scorer": {"layers": "last", "interval": 25, "scorers": 1},
     "smoother": {"layers": "last", "smoothing": 2, "probe": 256},
     "sharper": {"layers": "last", "smoothing": 0.1, "probe": 256},
