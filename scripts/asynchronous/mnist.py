@@ -201,11 +201,11 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("claim", choices=["batches", "workers", "skipping"])
     parser.add_argument("--pushes", type=int, default=10_000, help="updates of a run")
     parser.add_argument("--seeds", type=int, default=2, help="runs behind each figure")
-    parser.add_argument("--factor", type=float, default=3, help="between the rates that tuning tries")
+    parser.add_argument("--factor", type=float, default=3, help="between the rates tried; 1: no tuning")
     parser.add_argument("--workers", type=int, nargs="+", default=[250, 1000, 10_000], help="of `workers`")
     args = parser.parse_args(argv)
-    if min(args.pushes, args.seeds, *args.workers) < 1 or args.factor <= 1:
-        parser.error("the counts must be positive, and --factor above 1")
+    if min(args.pushes, args.seeds, *args.workers) < 1 or args.factor < 1:
+        parser.error("the counts must be positive, and --factor at least 1")
     settings = list(BATCHES) if args.claim == "batches" else [(8, workers) for workers in args.workers]
     with threadpool_limits(1):
         print("\n".join(align(skipping(args) if args.claim == "skipping" else compare(settings, args))))

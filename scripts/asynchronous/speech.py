@@ -164,7 +164,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--workers", type=int, default=3)
     parser.add_argument("--steps", type=int, default=1500, help="updates of an asynchronous run")
     parser.add_argument("--root-steps", type=int, default=300)
-    parser.add_argument("--target", type=float, default=0.6, help="the dev loss that is timed")
+    parser.add_argument("--target", type=float, default=0.8, help="the dev loss that is timed")
     parser.add_argument("--rules", nargs="+", choices=RULES, default=list(RULES))
     parser.add_argument("--factors", nargs="+", type=float, default=[1], help="times the default rate")
     parser.add_argument("--skips", nargs="+", default=SKIPPING, help="server keys, of `skipping`")
