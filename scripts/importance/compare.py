@@ -48,7 +48,7 @@ def row(name: str, runs: list[Run], target: float) -> list[str]:
 def plot(found: dict[str, list[Run]], path: Path) -> None:
     """The mean over the seeds, for each case that has a probe."""
     probed = {name: runs for name, runs in found.items() if ("scores", "variance_in_use") in runs[0].series}
-    figure = Figure(figsize=(4 * len(probed), 3), layout="constrained")
+    figure = Figure(figsize=(5.5 * len(probed), 3.3), layout="constrained")
     panels = figure.subplots(1, len(probed), sharey=True, squeeze=False)[0]
     for axes, (name, runs) in zip(panels, probed.items(), strict=True):
         for kind, colour in zip(KINDS, ("#1f2933", "#d55e00", "#0072b2"), strict=True):
@@ -57,7 +57,7 @@ def plot(found: dict[str, list[Run]], path: Path) -> None:
             axes.plot(series[0].steps, mean, color=colour, marker=".", label=kind.replace("_", " "))
         axes.set(title=name, xlabel="step", xlim=(0, None))
         axes.spines[["top", "right"]].set_visible(False)
-    panels[0].set(ylabel="variance of one draw's gradient", ylim=(0, None))
+    panels[0].set(ylabel="variance of one draw's gradient", yscale="log")
     panels[0].legend(frameon=False)
     figure.savefig(path, dpi=110, metadata={"Software": None})
 

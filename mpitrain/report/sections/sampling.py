@@ -2,6 +2,7 @@
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.ticker import LogFormatter
 
 from mpitrain.report.charts import chart
 from mpitrain.report.markup import Html, figure, grid, join, legend, note, swatch
@@ -35,7 +36,11 @@ def _variances(run: Run) -> Html:
             axes.plot(*shown, color=colour, marker="o" if len(shown.steps) <= 25 else "", markersize=3)
         axes.set_xlabel("step")
         axes.set_xlim(left=0)
-        axes.set_ylim(bottom=0)
+        # The first variances are tens of times the last.
+        if run.series["scores", "variance_ideal"].values.min() > 0:
+            axes.set_yscale("log")
+            axes.yaxis.set_major_formatter("{x:g}")
+            axes.yaxis.set_minor_formatter(LogFormatter())
 
     saving = late_saving(run)
     detail = "" if saving is None else f" (in use: {1 - saving:.0%} of uniform in the second half)"
