@@ -56,4 +56,6 @@ def main() -> None:
         args = parse(sys.argv[1:])
     on_ranks, stoppable = args.command in RUN_ON_RANKS, args.command in ("train", "simulate")
     find_timeout = partial(args.find_timeout, args) if args.command == "train" else None
-    sys.exit(run_job(partial(args.run, args), on_ranks=on_ranks, stoppable=stoppable, find_timeout=find_timeout))
+    sys.exit(
+        run_job(partial(args.run, args), on_ranks=on_ranks, stoppable=stoppable, find_timeout=find_timeout)
+    )
