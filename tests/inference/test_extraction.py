@@ -11,6 +11,8 @@ from mpitrain.errors import InputError
 from mpitrain.inference import embedder, extraction
 from mpitrain.kaldi.archive import read_vectors
 from mpitrain.kaldi.tables import read_table
+from mpitrain.scoring import evaluation
+from scripts import scoring_methods
 from tests import launch
 from tests.inference.stored import assert_close, make_model
 from tests.scoring.samples import command, command_json, score, write_vectors
@@ -174,3 +176,12 @@ def test_eval_drops_no_trial(xvector, tmp_path):
         (data / "trials").write_text(f"a b target\na {other} nontarget\n")
         with pytest.raises(InputError, match=message):
             command("eval", xvector, data)
+
+
+def test_the_table_of_methods_agrees_with_eval(xvector, voices, capsys, monkeypatch):
+    expected = command_json(capsys, "eval", xvector, voices)
+    monkeypatch.setattr("sys.argv", ["scoring_methods.py", str(xvector), str(voices), str(voices)])
+    monkeypatch.setattr(evaluation, "LONG_LIST", 0)
+    scoring_methods.main()
+    table = capsys.readouterr().out
+    assert f"| DPLDA | {expected['eer']:.1%} |" in table and len(table.splitlines()) == 11
