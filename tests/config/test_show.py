@@ -38,7 +38,7 @@ def test_every_key_has_its_comment_above_it():
         if not section_of(field):
             assert field.description, f"{key} has no docstring"
             assert " ".join(field.description.split()) in text
-    assert "Segments in the global batch. size: 64" in text
+    assert "Segments in the global batch; with an asynchronous strategy, in each worker's. size: 64" in text
 
 
 def test_without_a_file_the_command_prints_a_template_that_must_be_filled_in(tmp_path):
