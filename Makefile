@@ -27,8 +27,9 @@ lint: install
 	"$(BIN)/ruff" format --check --quiet .
 	"$(BIN)/mypy"
 
+# One worker more than two cores, since many tests wait for a timeout.
 test: lint
-	"$(BIN)/pytest" --quiet --numprocesses 2 --dist worksteal
+	"$(BIN)/pytest" --quiet --numprocesses 3 --dist worksteal
 
 # DATA is a data directory with audio. Without it, synthetic voices stand in.
 bench: install .venv-peer/installed
