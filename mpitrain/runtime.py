@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from mpitrain import processor
 from mpitrain.comm import Comm
 from mpitrain.pulse import pulse
 
@@ -77,13 +78,17 @@ def _take_gpu(tf: Any, local_rank: int) -> None:
         tf.config.experimental.set_memory_growth(gpu, True)
 
 
-def start_tensorflow(comm: Comm, threads: int | None = None) -> int:
-    """Import and set up TensorFlow, unless the calling program already uses it. Returns the threads."""
+def start_tensorflow(comm: Comm, threads: int | None = None, built_in: bool = False) -> int:
+    """Import and set up TensorFlow, unless the calling program already uses it. Returns the threads.
+
+    `built_in` says that no other network than a built-in one will run in this process. Without AVX-512,
+    only those avoid oneDNN's slow convolution (see `layers.conv2d`), so others go without oneDNN.
+    """
     threads = threads or default_threads(comm)
     if "tensorflow" in sys.modules:
         return threads
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1" if built_in or not processor.lacks_avx512() else "0")
     with pulse.long_job(), _hushed():
         from threadpoolctl import threadpool_limits
 
@@ -104,6 +109,4 @@ def has_fast_bfloat16() -> bool:
     if gpus := tf.config.get_visible_devices("GPU"):
         details = tf.config.experimental.get_device_details(gpus[0])
         return bool(details.get("compute_capability", (0, 0)) >= (8, 0))
-    with suppress(OSError):
-        return not {"avx512_bf16", "amx_bf16"}.isdisjoint(Path("/proc/cpuinfo").read_text().split())
-    return False
+    return processor.multiplies_bfloat16()

@@ -14,9 +14,11 @@ if TYPE_CHECKING:
     from mpitrain.inference.embedder import Embedder
 
 
-def start_embedder(stored: StoredModel, comm: Comm, threads: int | None = None) -> Embedder:
-    """Collective."""
-    start_tensorflow(comm, threads)
+def start_embedder(
+    stored: StoredModel, comm: Comm, threads: int | None = None, as_library: bool = False
+) -> Embedder:
+    """Collective. `as_library`: the calling program may run networks of its own."""
+    start_tensorflow(comm, threads, built_in=not (as_library or stored.model.is_custom))
     from mpitrain.inference.embedder import Embedder
     from mpitrain.models.network import Network
 

@@ -39,7 +39,7 @@ class Model:
         backend_path = None if backend is None else Path(backend)
         self._method = choose_method(method, stored.weights, stored.scoring_method, backend_path)
         self._calibration = None if calibration is None else read_calibration(Path(calibration))
-        self._embedder = start_embedder(stored, Comm())
+        self._embedder = start_embedder(stored, Comm(), as_library=True)
 
     @property
     def dim(self) -> int:

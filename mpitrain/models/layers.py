@@ -9,7 +9,9 @@ from typing import Any
 
 import tensorflow as tf
 from tensorflow import Tensor
+from tensorflow.python.util._pywrap_util_port import IsMklEnabled
 
+from mpitrain import processor
 from mpitrain.parameters import Slot
 
 NORM_EPSILON = 1e-5
@@ -25,19 +27,37 @@ def deviation(variance: Tensor) -> Tensor:
     return tf.sqrt(tf.maximum(variance, 0.0) + VARIANCE_FLOOR)
 
 
+def has_slow_conv2d() -> bool:
+    return processor.lacks_avx512() and IsMklEnabled() and not tf.config.get_visible_devices("GPU")
+
+
+def conv2d(x: Tensor, kernel: Tensor, stride: int, padding: str, dilation: int = 1) -> Tensor:
+    """A dilation needs a kernel of one column.
+
+    For up to 32 images TensorFlow hands oneDNN the kernel as it is stored. Without AVX-512 only the
+    reference loop reads that, hundreds of times as slowly. In three dimensions oneDNN picks the layout.
+    """
+    if x.dtype == tf.float32 and has_slow_conv2d():
+        # Conv3D's shape function swaps the last two dilations, so they have to be equal.
+        strides, dilations = [1, 1, stride, stride, 1], [1, 1, dilation, dilation, 1]
+        y = tf.nn.conv3d(tf.expand_dims(x, 1), kernel[None], strides, padding, dilations=dilations)
+        return tf.squeeze(y, 1)
+    return tf.nn.conv2d(x, kernel, stride, padding, dilations=[dilation, 1])
+
+
 def convolve(x: Tensor, kernel: Tensor, dilation: int, padding: int) -> Tensor:
     """y[t] = Σₖ x[t + k·dilation − padding] · kernel[k].  [T, B, C], [K, C, D] → [T', B, D]"""
     if padding:
         x = tf.pad(x, [[padding, padding], [0, 0], [0, 0]])
-    return tf.nn.conv2d(x[None], kernel[:, None], 1, "VALID", dilations=[dilation, 1])[0]
+    return conv2d(x[None], kernel[:, None], 1, "VALID", dilation)[0]
 
 
 def convolve_image(x: Tensor, kernel: Tensor, stride: int) -> Tensor:
     """Padded by half the kernel on every side, whatever the length: SAME would depend on it."""
     half = kernel.shape[0] // 2
     if stride > 1 and half:
-        return tf.nn.conv2d(tf.pad(x, [[0, 0], [half, half], [half, half], [0, 0]]), kernel, stride, "VALID")
-    return tf.nn.conv2d(x, kernel, stride, "SAME")
+        return conv2d(tf.pad(x, [[0, 0], [half, half], [half, half], [0, 0]]), kernel, stride, "VALID")
+    return conv2d(x, kernel, stride, "SAME")
 
 
 class Layers:

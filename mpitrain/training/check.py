@@ -72,7 +72,7 @@ def check(
     allow_commands = allow_commands or (config.data.allow_commands and not config_or_run.is_dir())
     data_config = config.data.model_copy(update={"allow_commands": allow_commands})
     with Watchdog(comm, run_dir if len(set(comm.hosts)) > 1 else None, config.parallel.timeout):
-        start_tensorflow(comm, config.parallel.threads)
+        start_tensorflow(comm, config.parallel.threads, not trained.model.is_custom)
         from mpitrain.data.corpus import open_corpus
         from mpitrain.frontend.record import FrontEnd
         from mpitrain.inference.embedder import Embedder

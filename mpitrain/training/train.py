@@ -84,7 +84,7 @@ def train(config: Config, comm: Comm, simulated: bool = False) -> None:
             log.warning(
                 "keeping this run's %d threads a rank, on fewer cores. parallel.threads changes it.", threads
             )
-        start_tensorflow(comm, threads)
+        start_tensorflow(comm, threads, not config.model.is_custom)
         with pulse.long_job():
             from mpitrain.training.asynchronous import train_asynchronously
             from mpitrain.training.importance import train_by_importance

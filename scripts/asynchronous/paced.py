@@ -38,8 +38,8 @@ if __name__ == "__main__":
     seconds, slowdown = float(sys.argv.pop(1)), float(sys.argv.pop(1))
     start_tensorflow = train.start_tensorflow
 
-    def start_and_pace(comm: Comm, threads: int) -> int:
-        threads = start_tensorflow(comm, threads)
+    def start_and_pace(comm: Comm, threads: int, built_in: bool) -> int:
+        threads = start_tensorflow(comm, threads, built_in)
         pace(seconds * (slowdown if comm.rank == comm.size - 1 else 1))
         return threads
 

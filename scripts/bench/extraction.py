@@ -56,7 +56,7 @@ def main() -> None:
     add("--cpu-time", action="store_true", help="count CPU seconds, on a machine that has other work")
     args = parser.parse_args()
     clock = "process_time" if args.cpu_time else "perf_counter"
-    start_tensorflow(Comm(), 1)
+    start_tensorflow(Comm(), 1, built_in=True)
     config = DataConfig(train=str(args.data))
     corpus = open_corpus(args.data, config, Comm(), frontend=FrontEnd(), need_speakers=False)
     lengths = corpus.frames[corpus.frames > 0].tolist()

@@ -8,6 +8,7 @@ from mpitrain.importance.norms import GradientNorms
 from mpitrain.importance.taps import product_squares
 from mpitrain.losses import multiclass
 from mpitrain.models.network import Network
+from tests.models.plain import PlainLayers
 
 BINS, CLASSES, MARGIN = 8, 5, 0.2
 LABELS = np.array([0, 3, 3])
@@ -32,7 +33,8 @@ def one_by_one(norms, config, weights, groups, rows):
     for row, label in zip(rows, LABELS, strict=True):
         with tf.GradientTape() as tape:
             tape.watch(counted)
-            scores = multiclass.logits(config, weights, norms.network.embed(weights, tf.constant(row[None])))
+            embedding = norms.network.apply(PlainLayers(weights), tf.constant(row[None]))
+            scores = multiclass.logits(config, weights, embedding)
             loss = multiclass.losses(config, scores, tf.constant([label]), tf.constant(MARGIN))
         yield loss.numpy()[0], np.concatenate([np.ravel(x) for x in tape.gradient(loss, counted)])
 

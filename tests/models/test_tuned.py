@@ -7,8 +7,8 @@ import tensorflow as tf
 from mpitrain.config.schema import ModelConfig
 from mpitrain.models import convolution, kernels
 from mpitrain.models.forward import TrainingPass
-from mpitrain.models.layers import Layers
 from mpitrain.models.network import Network
+from tests.models.plain import PlainLayers
 
 BINS = 16
 
@@ -29,7 +29,7 @@ def textbook_xvector(w, x):
     return standardise(tf.nn.relu(x)) @ w["segment.2.kernel"] + w["segment.2.bias"]
 
 
-class TextbookLayers(Layers):
+class TextbookLayers(PlainLayers):
     def norm(self, name, x, *, affine, rectified_with=None, residual=None, relu=False):
         x = standardise(x if rectified_with is None else tf.nn.relu(x + rectified_with))
         if affine:

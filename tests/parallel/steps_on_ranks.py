@@ -33,7 +33,7 @@ def run(comm, folder, name, settings):
 
 def main(folder):
     everyone = world()
-    start_tensorflow(everyone, 1)
+    start_tensorflow(everyone, 1, built_in=True)
     for name, (ranks, settings) in json.loads((folder / "cases.json").read_text()).items():
         comm = everyone.split(everyone.rank < ranks)
         if everyone.rank < ranks:

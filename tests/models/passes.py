@@ -1,0 +1,44 @@
+"""Convolutions of every kind, in training and in extraction. As a script, it saves what they give."""
+
+import sys
+
+import numpy as np
+
+from mpitrain.comm import Comm
+from mpitrain.config.schema import ModelConfig
+from mpitrain.runtime import start_tensorflow
+
+
+def results():
+    import tensorflow as tf
+
+    from mpitrain.inference.embedder import Embedder
+    from mpitrain.models import convolution
+    from mpitrain.models.forward import TrainingPass
+    from mpitrain.models.network import Network
+
+    random = np.random.default_rng(0)
+    features = random.normal(size=(6, 24, 8)).astype("f")
+    network = Network(ModelConfig(width=8), 8)
+    training = TrainingPass(network, lambda payload: payload[0])
+    training.use(network.layout.pack(network.initial_weights(0)))
+    embeddings, backward = training.forward((features,))
+    found = {"embeddings": embeddings, "gradient": backward(embeddings[::-1].copy(), 1.0)}
+
+    network = Network(ModelConfig(name="resnet34", width=2), 8)
+    embedder = Embedder(network, network.initial_weights(0))
+    found["extracted"] = embedder.embed([17], lambda item, start, stop: features[item, start:stop])[0]
+
+    for size, stride in (3, 1), (3, 2), (1, 2):
+        inputs = [tf.constant(random.normal(size=s), "float32") for s in [(2, 9, 8, 8), (size, size, 8, 16)]]
+        with tf.GradientTape() as tape:
+            tape.watch(inputs)
+            y = convolution.over_image(*inputs, stride)
+        arrays = [y, *tape.gradient(y, inputs, y)]
+        found |= {f"image {size} {stride} {k}": x.numpy() for k, x in enumerate(arrays)}
+    return found
+
+
+if __name__ == "__main__":
+    start_tensorflow(Comm(), 1, built_in=True)
+    np.savez(sys.argv[1], **results())

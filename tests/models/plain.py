@@ -1,0 +1,12 @@
+import tensorflow as tf
+
+from mpitrain.models.layers import Layers
+
+
+class PlainLayers(Layers):
+    """Convolutions over time as they are defined. TensorFlow's dilated one has no gradient without oneDNN."""
+
+    def product(self, name, x, kernel, dilation=1, padding=0):
+        x = tf.pad(x, [[padding, padding], [0, 0], [0, 0]])
+        frames = len(x) - dilation * (len(kernel) - 1)
+        return sum(x[k * dilation :][:frames] @ kernel[k] for k in range(len(kernel)))

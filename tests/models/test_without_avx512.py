@@ -1,0 +1,44 @@
+"""Without AVX-512, no convolution may end in oneDNN's reference loop, which is hundreds of times slower."""
+
+import platform
+import re
+
+import numpy as np
+import pytest
+
+from tests.launch import ROOT, python
+from tests.models import passes
+
+pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="concerns x86 processors")
+AVX2 = {"ONEDNN_MAX_CPU_ISA": "AVX2", "ONEDNN_VERBOSE": "1"}
+PROGRAM = """
+import sys
+import mpitrain
+
+mpitrain.load(sys.argv[1])
+import tensorflow as tf
+
+print(int(tf.reduce_sum(tf.nn.conv2d(tf.ones([2, 4, 4, 8]), tf.ones([3, 3, 8, 8]), 1, "VALID"))))
+"""
+
+
+def convolutions(output):
+    return set(re.findall(r"exec,cpu,convolution,([^,]+),", output))
+
+
+@pytest.fixture(autouse=True)
+def default_onednn(monkeypatch):
+    monkeypatch.delenv("TF_ENABLE_ONEDNN_OPTS", raising=False)
+
+
+def test_built_in_networks_use_tuned_convolutions_and_give_the_usual_results(tmp_path):
+    used = convolutions(python(passes.__file__, tmp_path / "found.npz", env=AVX2).stdout)
+    assert used and not [name for name in used if name.startswith("ref")]
+    found = np.load(tmp_path / "found.npz")
+    for name, expected in passes.results().items():
+        assert np.linalg.norm(found[name] - expected) < 1e-3 * np.linalg.norm(expected), name
+
+
+def test_loading_a_model_leaves_a_programs_own_convolutions_fast():
+    output = python("-c", PROGRAM, ROOT / "tests/fixtures/format1/run", env=AVX2).stdout
+    assert output.split()[-1] == str(2 * 2 * 2 * 8 * 3 * 3 * 8) and not convolutions(output)
