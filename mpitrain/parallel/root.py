@@ -1,33 +1,26 @@
 """The default strategy: every rank embeds its rows, and rank 0 computes the loss and the update."""
 
-import math
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 import numpy as np
 
 from mpitrain.comm import Comm
-from mpitrain.config.schema import OptimConfig
 from mpitrain.data.loader import Batch
 from mpitrain.losses.objective import Objective, Slopes
-from mpitrain.optim import rules
 from mpitrain.parallel.blocks import Blocks
-from mpitrain.parallel.strategy import Outcome, TrainedState
+from mpitrain.parallel.strategy import Outcome, Share, TrainedState
 from mpitrain.parameters import Weights
 from mpitrain.timers import Timers
 
 
+@dataclass
 class Root:
-    def __init__(
-        self,
-        comm: Comm,
-        timers: Timers,
-        config: OptimConfig,
-        blocks: Blocks,
-        objective: Objective,
-        state: TrainedState,
-    ) -> None:
-        self.comm, self.timers, self.config = comm, timers, config
-        self.blocks, self.objective, self.state = blocks, objective, state
+    comm: Comm
+    timers: Timers
+    blocks: Blocks
+    objective: Objective
+    state: TrainedState
 
     def step(self, batch: Batch, rate: float, margin: float) -> Outcome:
         comm, timers, blocks, state = self.comm, self.timers, self.blocks, self.state
@@ -57,21 +50,10 @@ class Root:
         return Outcome(*outcome.tolist())
 
     def _update(self, slopes: Slopes, gradient: np.ndarray, rate: float) -> Outcome:
-        config, state = self.config, self.state
-        pairs = (state.network, gradient), (state.heads, slopes.heads)
-        squares = [
-            square for part, g in pairs for square in rules.squared_norms(config, part.layout.chunks, g)
-        ]
-        outcome = Outcome._make([*slopes.losses.tolist(), math.sqrt(math.fsum(squares))])
-        if outcome.finite:
-            state.updates += 1
-            factor = rules.clipping_factor(config, outcome.grad_norm)
-            for part, g in pairs:
-                chunks, count = part.layout.chunks, state.updates
-                rules.update(
-                    config, chunks, part.values, part.moments, g, rate=rate, factor=factor, count=count
-                )
-        return outcome
+        state, gradients = self.state, (gradient, slopes.heads)
+        shares = [Share(part, part.layout.chunks, g) for part, g in zip(state.parts, gradients, strict=True)]
+        squares = [square for share in shares for square in state.squares(share)]
+        return state.update(shares, slopes.losses, squares, rate)
 
     def weights(self) -> Weights:
         self.comm.broadcast(self.state.heads.values)

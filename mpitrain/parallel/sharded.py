@@ -1,18 +1,16 @@
 """The same step with nothing left to rank 0 alone: each rank computes the loss of its own rows, and
 updates its own part of the parameters."""
 
-import math
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 import numpy as np
 
 from mpitrain.comm import Comm, even_ranges
-from mpitrain.config.schema import OptimConfig
 from mpitrain.data.loader import Batch
 from mpitrain.losses.objective import Objective
-from mpitrain.optim import rules
 from mpitrain.parallel.blocks import Blocks
-from mpitrain.parallel.strategy import Outcome, Part, TrainedState
+from mpitrain.parallel.strategy import Outcome, Part, Share, TrainedState
 from mpitrain.parallel.tree import Partials
 from mpitrain.parameters import Weights
 from mpitrain.pulse import pulse
@@ -37,19 +35,16 @@ class _Shards:
         self.offset = self.ranges[comm.rank].start
 
 
+@dataclass
 class Sharded:
-    def __init__(
-        self,
-        comm: Comm,
-        timers: Timers,
-        config: OptimConfig,
-        blocks: Blocks,
-        objective: Objective,
-        state: TrainedState,
-    ) -> None:
-        self.comm, self.timers, self.config = comm, timers, config
-        self.blocks, self.objective, self.state = blocks, objective, state
-        self.network, self.heads = self.shards = [_Shards(part, comm) for part in state.parts]
+    comm: Comm
+    timers: Timers
+    blocks: Blocks
+    objective: Objective
+    state: TrainedState
+
+    def __post_init__(self) -> None:
+        self.network, self.heads = self.shards = [_Shards(part, self.comm) for part in self.state.parts]
 
     def step(self, batch: Batch, rate: float, margin: float) -> Outcome:
         comm, timers, blocks, tree = self.comm, self.timers, self.blocks, self.blocks.tree
@@ -95,29 +90,14 @@ class Sharded:
         return losses, {node: x[:cut] for node, x in both}, {node: x[cut:] for node, x in both}
 
     def _update(self, losses: np.ndarray, gradients: tuple[np.ndarray, ...], rate: float) -> Outcome:
-        comm, config, pairs = self.comm, self.config, list(zip(self.shards, gradients, strict=True))
+        comm, shares, squares = self.comm, [], []
         losses = comm.allgather_rows(losses, [len(owned) for owned in self.blocks.tree.owned])
-        squares = []
-        for shards, g in pairs:
-            own = np.array(rules.squared_norms(config, shards.chunks, g, shards.offset))
-            squares += comm.allgather_rows(own, shards.chunk_counts).tolist()
-        outcome = Outcome._make([*losses.sum(0).tolist(), math.sqrt(math.fsum(squares))])
-        if outcome.finite:
-            self.state.updates += 1
-            step = {"rate": rate, "factor": rules.clipping_factor(config, outcome.grad_norm)}
-            for shards, g in pairs:
-                part, count = shards.part, self.state.updates
-                rules.update(
-                    config,
-                    shards.chunks,
-                    part.values,
-                    part.moments,
-                    g,
-                    offset=shards.offset,
-                    count=count,
-                    **step,
-                )
-        return outcome
+        for shards, gradient in zip(self.shards, gradients, strict=True):
+            shares.append(Share(shards.part, shards.chunks, gradient, shards.offset))
+            squares += comm.allgather_rows(
+                np.array(self.state.squares(shares[-1])), shards.chunk_counts
+            ).tolist()
+        return self.state.update(shares, losses.sum(0), squares, rate)
 
     def weights(self) -> Weights:
         return self.state.weights()

@@ -1,7 +1,7 @@
 """What the training loop knows of a strategy, and the state that the synchronous ones share."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -9,8 +9,8 @@ import numpy as np
 from mpitrain.comm import Comm
 from mpitrain.config.schema import OptimConfig
 from mpitrain.data.loader import Batch
-from mpitrain.optim.rules import MOMENTS
-from mpitrain.parameters import Layout, Weights
+from mpitrain.optim import rules
+from mpitrain.parameters import Chunk, Layout, Weights
 
 
 class Outcome(NamedTuple):
@@ -45,7 +45,7 @@ class Part:
 
     def __init__(self, layout: Layout, config: OptimConfig) -> None:
         self.layout = layout
-        self._prefixes = ["", *(f"{name}/" for name in MOMENTS[config.name])]
+        self._prefixes = ["", *(f"{name}/" for name in rules.MOMENTS[config.name])]
         self.vectors = [np.zeros(layout.size, np.float32) for _ in self._prefixes]
         self.values, *self.moments = self.vectors
 
@@ -61,10 +61,40 @@ class Part:
             array[...] = arrays.get(name, 0) if "/" in name else arrays[name]
 
 
+class Share(NamedTuple):
+    """The chunks of a part that this rank updates, and their gradient, which starts at element `offset`."""
+
+    part: Part
+    chunks: Sequence[Chunk]
+    gradient: np.ndarray
+    offset: int = 0
+
+
 class TrainedState:
     def __init__(self, network: Layout, heads: Layout, config: OptimConfig) -> None:
         self.network, self.heads = self.parts = Part(network, config), Part(heads, config)
-        self.updates = 0
+        self._config, self.updates = config, 0
+
+    def squares(self, share: Share) -> list[float]:
+        return rules.squared_norms(self._config, share.chunks, share.gradient, share.offset)
+
+    def update(
+        self, shares: Sequence[Share], losses: np.ndarray, squares: Sequence[float], rate: float
+    ) -> Outcome:
+        """Clip and apply the gradient, if all is finite. `squares` are those of every rank's shares."""
+        outcome = Outcome._make([*losses.tolist(), math.sqrt(math.fsum(squares))])
+        if outcome.finite:
+            self.updates += 1
+            factor = rules.clipping_factor(self._config, outcome.grad_norm)
+            for part, chunks, gradient, offset in shares:
+                rules.update(
+                    *(self._config, chunks, part.values, part.moments, gradient),
+                    offset=offset,
+                    rate=rate,
+                    factor=factor,
+                    count=self.updates,
+                )
+        return outcome
 
     def weights(self) -> Weights:
         return {name: x for part in self.parts for name, x in part.layout.unpack(part.values).items()}

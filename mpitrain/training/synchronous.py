@@ -63,7 +63,7 @@ def start_strategy(
     blocks = Blocks(comm, timers, config.batch, network, loader.features, setup.state.precision, frozen)
     trained = TrainedState(network.layout, setup.objective.layout, config.optim)
     kind = STRATEGIES[config.parallel.strategy]
-    strategy = kind(comm, timers, config.optim, blocks, setup.objective, trained)
+    strategy = kind(comm, timers, blocks, setup.objective, trained)
     strategy.load_state(arrays)
     arrays.clear()
     if idle := blocks.counts.count(0):

@@ -66,6 +66,17 @@ def test_sigterm_and_ctrl_c_save_at_the_next_step(folder, monkeypatch, number):
     assert steps_saved(folder / "run") == [0, 2]
 
 
+def test_an_augmented_sharded_run_in_bfloat16_resumes_to_the_same_bits(new_folder):
+    parts = [f"augment.{part}.probability=0.5" for part in ("reverb", "noise", "babble", "specaugment")]
+    keys = *PLAIN, *parts, "augment.speeds=[0.9]", "parallel.strategy=sharded", "train.precision=bfloat16"
+    calm, folder = new_folder(), new_folder()
+    train_here(calm, *keys)
+    with pytest.raises(Stopped, match="at step 1,"):
+        train_here(folder, *keys, "train.time_limit=0.001")
+    train_here(folder, *keys)
+    assert_same_run(folder / "run", calm / "run")
+
+
 def test_stops_and_a_full_disk_change_nothing_with_batch_norm_over_the_whole_batch(new_folder, monkeypatch):
     calm, folder = new_folder(), new_folder()
     run = folder / "run"
