@@ -111,6 +111,15 @@ class Planner:
     def _random(self, purpose: int, step: int, stream: int) -> np.random.Generator:
         return np.random.default_rng([self._seed, step, stream, purpose])
 
+    def _crops(self, step: int, stream: int) -> tuple[int, np.random.Generator]:
+        """Their length, and the generator that goes on to draw their places."""
+        random = self._random(CROPS, step, stream)
+        return self.lengths[random.integers(len(self.lengths))], random
+
+    def frames(self, step: int) -> int:
+        """The crop length of a step's plan."""
+        return self._crops(step, 0)[0]
+
     def plan(self, step: int, stream: int = 0) -> Plan:
         """The batch of a step, counted from 1. Each stream is a sequence of batches of its own."""
         key, turn = mix(self._seed % 2**64, stream, ORDER), np.array([step - 1])
@@ -166,8 +175,7 @@ class Planner:
         # A speaker's segments share a speed, or they would stop being a target pair.
         choice = (mix(self._seed % 2**64, step, stream, SPEEDS, labels) % len(self._speeds)).astype(np.int32)
         speeds = self._speeds[choice]
-        random = self._random(CROPS, step, stream)
-        frames = self.lengths[random.integers(len(self.lengths))]
+        frames, random = self._crops(step, stream)
         return Plan(
             step=step,
             frames=frames,

@@ -110,7 +110,7 @@ class Loop:
         """Whether this is the job's first step with its crop length."""
         before = len(self._new_lengths)
         if before:
-            self._new_lengths.discard(self.setup.planner.plan(step).frames)
+            self._new_lengths.discard(self.setup.planner.frames(step))
         return len(self._new_lengths) < before
 
     def _sync(self, step: int, batch: Batch) -> str | None:
