@@ -9,20 +9,11 @@ import argparse
 import json
 import re
 import statistics
-import subprocess
-import sys
 from pathlib import Path
 
+from mpitrain.cli.child import mpitrain
+
 METHODS = "cosine", "dplda"
-
-
-def mpitrain(*words: object, ranks: int = 1) -> str:
-    launcher = [str(Path(sys.executable).parent / "mpirun"), "-n", str(ranks)] if ranks > 1 else []
-    command = [*launcher, sys.executable, "-m", "mpitrain", *map(str, words)]
-    done = subprocess.run(command, capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(done.stderr)
-    return done.stdout
 
 
 def error_rates(args: argparse.Namespace, run: Path, settings: list[str]) -> dict[str, float]:

@@ -36,7 +36,7 @@ def over_time(x: Tensor, kernel: Tensor, dilation: int, padding: int) -> Tensor:
         rounded = tf.cast(kernel, x.dtype)
 
         def gradients(dy: Tensor) -> tuple[Tensor, Tensor]:
-            # A product a tap is three times as fast as TensorFlow's filter gradient.
+            # A product a tap is faster than TensorFlow's filter gradient.
             windows = [x[tap * dilation : tap * dilation + dy.shape[0]] for tap in range(taps)]
             dkernel = [_outer(window, dy) for window in windows]
             if taps == 1:

@@ -14,19 +14,18 @@ import argparse
 import itertools
 import json
 import logging
-import subprocess
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
+from mpitrain.cli.child import output_of, python_command
 from mpitrain.cli.job import run_job
 from mpitrain.comm import Comm
 from mpitrain.config.load import load_config
 from mpitrain.config.schema import Config
 from mpitrain.data.memory import format_size
-from mpitrain.errors import Failure
 from mpitrain.parallel.asynchronous.dispatcher import duration
 from mpitrain.parallel.asynchronous.rules import DPLDA_SCALE, RULES, default_rate
 from mpitrain.report.runs import Run, read_runs
@@ -72,10 +71,8 @@ def start(args: argparse.Namespace, strategy: str, *keys: str, factor: float = 1
         return read_runs([run_dir])[0]
     if kind == "real":
         ranks = args.workers + (strategy != "root")
-        paced = [sys.executable, Path(__file__).with_name("paced.py"), SECONDS, SLOWDOWN]
-        command = [str(word) for word in ("mpirun", "-n", ranks, *paced, "train", path, *keys)]
-        if (result := subprocess.run(command, capture_output=True, text=True)).returncode:
-            raise Failure(f"{run_dir}: the run failed.\n{result.stderr}")
+        paced = Path(__file__).with_name("paced.py"), SECONDS, SLOWDOWN
+        output_of(*python_command(*paced, "train", path, *keys, ranks=ranks))
     else:
         train(load_config(path, keys), Comm(), simulated=strategy != "root")
     return read_runs([run_dir])[0]

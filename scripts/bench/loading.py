@@ -16,9 +16,8 @@ from pathlib import Path
 import kaldi_native_io as native
 
 from mpitrain.audio.synth import write_corpus
+from mpitrain.cli.child import mpitrain, python_command
 
-RANKS = [str(Path(sys.executable).parent / "mpirun"), "-n", "2"]
-MPITRAIN = [sys.executable, "-m", "mpitrain"]
 SPEEDS = ["augment.speeds=[0.9,1.1]"]
 
 
@@ -37,17 +36,10 @@ CASES = {
 """The archives and the settings of each. The first that is run is the yardstick."""
 
 
-def call(*words: object) -> str:
-    done = subprocess.run([str(word) for word in words], capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(done.stderr)
-    return done.stdout
-
-
 def prepare(data: Path | None, work: Path) -> None:
     if data is None:
         write_corpus(work / "voices", speakers=48, utterances=8, test_speakers=2, seconds=(3.0, 6.0))
-    call(*RANKS, *MPITRAIN, "features", data or work / "voices/train", work / "plain")
+    mpitrain("features", data or work / "voices/train", work / "plain", ranks=2)
     folder = work / "compressed"
     shutil.copytree(work / "plain", folder, ignore=shutil.ignore_patterns("feats.*"))
     with (
@@ -60,7 +52,7 @@ def prepare(data: Path | None, work: Path) -> None:
 
 def train(run: Path, steps: int, *arguments: object) -> None:
     """Stopped after so many steps, since writing the model would take as long as they do."""
-    command, metrics = [*RANKS, *MPITRAIN, "train", *map(str, arguments)], run / "metrics.jsonl"
+    command, metrics = python_command("-m", "mpitrain", "train", *arguments, ranks=2), run / "metrics.jsonl"
     with tempfile.TemporaryFile("w+") as log, subprocess.Popen(command, stderr=log) as job:
         while job.poll() is None:
             if metrics.exists() and metrics.read_text().count("\n") >= steps - 1:
@@ -84,7 +76,7 @@ def measure(case: str, work: Path, steps: int, overrides: list[str]) -> tuple[fl
         train(run, steps, config, *settings, *overrides)
         lines = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
         seconds = [line["seconds"] for line in lines if line["event"] == "step"]
-        stages = json.loads(call(*MPITRAIN, "timing", run, "--json"))["stages"]
+        stages = json.loads(mpitrain("timing", run, "--json"))["stages"]
     step, wait = statistics.mean(seconds[4:]), stages["batch"]["wall"]
     print(f"{case}: {step * 1e3:.0f} ms a step, {wait * 1e3:.2f} ms waiting", file=sys.stderr)
     return step, wait

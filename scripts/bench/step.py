@@ -1,29 +1,30 @@
 """Time the real `mpitrain train` against the PyTorch peer, and against itself, and print Markdown tables.
 
 The programs of a table alternate, and a figure is the median over the rounds of a run's median step. DATA
-is a data directory with 80 speakers or more; without it, synthetic voices stand in.
+is a data directory with 80 speakers or more; without it, synthetic voices stand in. bfloat16 is timed only
+where the processor multiplies it.
 """
 
 import argparse
 import json
 import statistics
-import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from mpitrain.audio.synth import write_corpus
+from mpitrain.cli.child import mpitrain, output_of
 from mpitrain.comm import Comm
 from mpitrain.config.load import load_config
 from mpitrain.report.timing import load_timing
-from mpitrain.runtime import start_tensorflow
+from mpitrain.runtime import has_fast_bfloat16, start_tensorflow
 
 HERE = Path(__file__).parent
 PEER_PYTHON = HERE.parent.parent / ".venv-peer/bin/python"
-MPIRUN = Path(sys.executable).parent / "mpirun"
 WARM_UP = 3
 XVECTOR_LAYERS = (196, 400, 512), (192, 1536, 512), (186, 1536, 512), (186, 512, 512), (186, 512, 1500)
 """Output frames, inputs and outputs of each frame layer's product in the standard step."""
@@ -36,23 +37,17 @@ class Result(NamedTuple):
     mebibytes: float = 0
 
 
-def call(*words: object) -> str:
-    done = subprocess.run([str(word) for word in words], capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(done.stderr)
-    return done.stdout
-
-
 @dataclass
 class Bench:
     config: Path
     rounds: int
+    precision: str
 
     def ours(self, *settings: str, ranks: int = 2, steps: int = 12) -> Result:
         """With a range of crop lengths, the seconds are those of 200 frames, and leave out compilations."""
         with tempfile.TemporaryDirectory() as run:
             settings += (f"run_dir={run}", f"train.steps={WARM_UP + steps}")
-            call(MPIRUN, "-n", ranks, sys.executable, "-m", "mpitrain", "train", self.config, *settings)
+            mpitrain("train", self.config, *settings, ranks=ranks)
             lines = map(json.loads, Path(run, "metrics.jsonl").read_text().splitlines())
             seconds = [line["seconds"] for line in lines if line["event"] == "step"]
             memory = max(rank.peak_memory for rank in load_timing(Path(run)).ranks)
@@ -70,11 +65,11 @@ class Bench:
         planner = Planner(
             open_corpus(config.data.train, config.data, Comm(), features=config.features), config, 1
         )
-        return [planner.plan(step + 1).frames for step in range(steps)]
+        return [planner.frames(step + 1) for step in range(steps)]
 
     @staticmethod
     def peer(*options: str, steps: int = 12) -> Result:
-        found = json.loads(call(PEER_PYTHON, HERE / "peer/step_time.py", *options, "--steps", steps))
+        found = json.loads(output_of(PEER_PYTHON, HERE / "peer/step_time.py", *options, "--steps", steps))
         return Result(found["step_seconds"], found["rss_mib"])
 
     def alternate(self, *programs: Callable[[], Result]) -> list[Result]:
@@ -110,7 +105,7 @@ def matmul_limit(precision: str) -> Result:
 
 def xvector(bench: Bench) -> None:
     head("x-vector", "mpitrain", "DDP", "`torch.compile`", "Share of the matmul limit", "MiB a rank")
-    for precision in "float32", "bfloat16":
+    for precision in dict.fromkeys(["float32", bench.precision]):
         ours, *peers, limit = bench.alternate(
             lambda p=precision: bench.ours(f"train.precision={p}"),
             lambda p=precision: bench.peer("--precision", p, steps=8),
@@ -128,20 +123,27 @@ def xvector(bench: Bench) -> None:
 
 
 def networks(bench: Bench) -> None:
-    head("bfloat16", "mpitrain", "DDP", "MiB a rank")
+    head(bench.precision, "mpitrain", "DDP", "MiB a rank")
     for name in "ecapa", "resnet34":
         ours, peer = bench.alternate(
             lambda name=name: bench.ours(f"model.name={name}", steps=4),
-            lambda name=name: bench.peer("--model", name, "--precision", "bfloat16", steps=4),
+            lambda name=name: bench.peer("--model", name, "--precision", bench.precision, steps=4),
         )
         theirs = f"{peer.seconds:.2f} s ({peer.seconds / ours.seconds:.2f}×)"
         row(name, f"{ours.seconds:.2f} s", theirs, f"{ours.mebibytes:.0f}")
 
 
+def side_by_side(bench: Bench) -> Result:
+    """The slower of two jobs that share the machine and nothing else: no strategy can beat that."""
+    with ThreadPoolExecutor() as pool:
+        return max(pool.map(lambda _: bench.ours("batch.size=32", ranks=1), range(2)))
+
+
 def scaling(bench: Bench) -> None:
-    head("bfloat16", "Step", "Segments a second and core, against one rank")
+    head(bench.precision, "Step", "Segments a second and core, against one rank")
     cases = {
         "1 rank, 32 segments": lambda: bench.ours("batch.size=32", ranks=1),
+        "2 separate jobs of 1 rank, at once": lambda: side_by_side(bench),
         "2 ranks, 64 segments": lambda: bench.ours(),
         "2 ranks, 64 segments, `sharded`": lambda: bench.ours("parallel.strategy=sharded"),
         "2 ranks, 64 segments, `batch.group: 32`": lambda: bench.ours("batch.group=32"),
@@ -153,7 +155,7 @@ def scaling(bench: Bench) -> None:
 
 
 def lengths(bench: Bench) -> None:
-    head("`batch.frames`, bfloat16", "Step, scaled to 200 frames", "MiB a rank")
+    head(f"`batch.frames`, {bench.precision}", "Step, scaled to 200 frames", "MiB a rank")
     cases = {"200": bench.ours, "[200, 400]": lambda: bench.ours("batch.frames=[200,400]", steps=30)}
     for name, result in zip(cases, bench.alternate(*cases.values()), strict=True):
         row(name, f"{result.seconds:.3f} s", f"{result.mebibytes:.0f}")
@@ -176,7 +178,8 @@ def main() -> None:
     parser.add_argument("--tables", nargs="+", choices=TABLES, default=list(TABLES))
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
-    start_tensorflow(Comm(), 1)
+    start_tensorflow(Comm(), 1, built_in=True)
+    precision = "bfloat16" if has_fast_bfloat16() else "float32"
     with tempfile.TemporaryDirectory() as scratch:
         data = {"train": str(args.data or Path(scratch, "voices/train"))}
         if not args.data:
@@ -184,10 +187,10 @@ def main() -> None:
             data["cache_dir"] = f"{scratch}/cache"
         config = Path(scratch, "config.yaml")
         # The short check_frames only hastens the end of a run, which is not timed.
-        train = {"precision": "bfloat16", "check_frames": 20}
+        train = {"precision": precision, "check_frames": 20}
         config.write_text(json.dumps({"data": data, "train": train, "parallel": {"threads": 1}}))
         for name in args.tables:
-            TABLES[name](Bench(config, args.rounds))
+            TABLES[name](Bench(config, args.rounds, precision))
 
 
 if __name__ == "__main__":

@@ -8,8 +8,9 @@ from pathlib import Path
 from statistics import fmean
 
 from matplotlib.figure import Figure
-from runs import mpitrain, parser, print_table, train
+from runs import parser, print_table, train
 
+from mpitrain.cli.child import mpitrain
 from mpitrain.report.runs import Run, read_runs
 from mpitrain.report.sections.sampling import KINDS, late_saving
 

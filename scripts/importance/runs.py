@@ -2,9 +2,9 @@
 
 import argparse
 import json
-import subprocess
-import sys
 from pathlib import Path
+
+from mpitrain.cli.child import mpitrain
 
 CONFIG = {
     "model": {"name": "xvector", "width": 64},
@@ -23,15 +23,6 @@ def parser(description: str) -> argparse.ArgumentParser:
     made.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     made.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="further config keys")
     return made
-
-
-def mpitrain(*words: object, ranks: int = 1) -> str:
-    launcher = [Path(sys.executable).parent / "mpirun", "-n", ranks] if ranks > 1 else []
-    command = [str(word) for word in (*launcher, sys.executable, "-m", "mpitrain", *words)]
-    done = subprocess.run(command, capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(done.stderr)
-    return done.stdout
 
 
 def train(args: argparse.Namespace, name: str, seed: int, keys: dict[str, object]) -> Path:

@@ -5,8 +5,9 @@ import shutil
 from pathlib import Path
 
 import numpy as np
-from runs import mpitrain, parser, print_table, train
+from runs import parser, print_table, train
 
+from mpitrain.cli.child import mpitrain
 from mpitrain.datasets.subset import write_subset
 from mpitrain.kaldi.tables import read_entries
 
