@@ -3,6 +3,8 @@ import os
 import pytest
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+# As in training, so that runs in this process and in others give the same bits.
+os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 for variable in "OPENBLAS_NUM_THREADS", "TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS":
     os.environ.setdefault(variable, "1")

@@ -27,21 +27,19 @@ def deviation(variance: Tensor) -> Tensor:
     return tf.sqrt(tf.maximum(variance, 0.0) + VARIANCE_FLOOR)
 
 
-def has_slow_conv2d() -> bool:
-    return processor.lacks_avx512() and IsMklEnabled() and not tf.config.get_visible_devices("GPU")
-
-
 def conv2d(x: Tensor, kernel: Tensor, stride: int, padding: str, dilation: int = 1) -> Tensor:
-    """A dilation needs a kernel of one column.
-
-    For up to 32 images TensorFlow hands oneDNN the kernel as it is stored. Without AVX-512 only the
-    reference loop reads that, hundreds of times as slowly. In three dimensions oneDNN picks the layout.
-    """
-    if x.dtype == tf.float32 and has_slow_conv2d():
-        # Conv3D's shape function swaps the last two dilations, so they have to be equal.
-        strides, dilations = [1, 1, stride, stride, 1], [1, 1, dilation, dilation, 1]
-        y = tf.nn.conv3d(tf.expand_dims(x, 1), kernel[None], strides, padding, dilations=dilations)
-        return tf.squeeze(y, 1)
+    """`tf.nn.conv2d`, but for two traps on CPUs without AVX-512. A dilation needs a one-column kernel."""
+    if processor.lacks_avx512() and not tf.config.get_visible_devices("GPU"):
+        if x.dtype == tf.bfloat16:
+            # TensorFlow's stand-in adds up the input's gradient in bfloat16.
+            return tf.cast(conv2d(as_float(x), as_float(kernel), stride, padding, dilation), x.dtype)
+        if IsMklEnabled():
+            # For up to 32 images TensorFlow hands oneDNN the kernel as it is stored, which only its
+            # reference loop can read, hundreds of times as slowly. For Conv3D, oneDNN picks the layout.
+            # That op's shape function swaps the last two dilations, so they have to be equal.
+            strides, dilations = [1, 1, stride, stride, 1], [1, 1, dilation, dilation, 1]
+            y = tf.nn.conv3d(tf.expand_dims(x, 1), kernel[None], strides, padding, dilations=dilations)
+            return tf.squeeze(y, 1)
     return tf.nn.conv2d(x, kernel, stride, padding, dilations=[dilation, 1])
 
 

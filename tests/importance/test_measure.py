@@ -13,6 +13,7 @@ from mpitrain.inference.folder import read_model
 from mpitrain.losses import multiclass
 from mpitrain.models.network import Network
 from tests.data.sets import stored
+from tests.models.plain import PlainLayers
 
 
 def measure(model, data, out, capsys, *options):
@@ -45,7 +46,7 @@ def test_the_table_and_the_variances_are_those_of_gradients_computed_one_by_one(
         with tf.GradientTape() as tape:
             tape.watch(trained)
             centred = tf.constant(features[None, :70] - features[:70].mean(0))
-            scores = multiclass.logits(config, weights, network.embed(weights, centred))
+            scores = multiclass.logits(config, weights, network.apply(PlainLayers(weights), centred))
             loss = multiclass.losses(config, scores, tf.constant([int(name[1])]), tf.constant(config.margin))
         gradients.append(np.concatenate([np.ravel(x) for x in tape.gradient(loss, trained)], dtype=float))
         row = table[name]

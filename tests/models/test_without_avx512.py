@@ -1,12 +1,14 @@
 """Without AVX-512, no convolution may end in oneDNN's reference loop, which is hundreds of times slower."""
 
+import json
 import platform
 import re
 
 import numpy as np
 import pytest
 
-from tests.launch import ROOT, python
+from tests.data import sets
+from tests.launch import ROOT, mpitrain, python
 from tests.models import passes
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="concerns x86 processors")
@@ -42,3 +44,12 @@ def test_built_in_networks_use_tuned_convolutions_and_give_the_usual_results(tmp
 def test_loading_a_model_leaves_a_programs_own_convolutions_fast():
     output = python("-c", PROGRAM, ROOT / "tests/fixtures/format1/run", env=AVX2).stdout
     assert output.split()[-1] == str(2 * 2 * 2 * 8 * 3 * 3 * 8) and not convolutions(output)
+
+
+def test_a_users_network_trains_without_onednn(tmp_path):
+    data = sets.stored(tmp_path / "train", sets.matrices(speakers=4, dim=8))
+    settings = {"run_dir": "run", "data.train": str(data), "batch.size": 4, "batch.frames": 20}
+    settings |= {"model.name": "tests.importance.test_norms:keras_network", "train.steps": 1}
+    (tmp_path / "config.yaml").write_text(json.dumps(settings))
+    assert not convolutions(mpitrain("train", "config.yaml", cwd=tmp_path, env=AVX2).stdout)
+    assert (tmp_path / "run/done").exists()

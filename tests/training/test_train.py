@@ -17,12 +17,12 @@ from tests.training.running import check, train
 
 
 def test_two_ranks_learn_and_check_repeats_their_last_dev_result(here):
-    settings = ["train.steps=150", "train.check_every=75", "batch.frames=[30,31]"]
+    settings = ["train.steps=300", "train.check_every=150", "batch.frames=[30,31]"]
     settings += ["loss.multiclass.weight=0.9", "loss.dplda.weight=0.1", "data.train=more"]
     sets.stored(Path("more"), speech(range(12), range(8, 40)))
     log = mpitrain("train", "config.yaml", *settings, ranks=2).stderr
     steps, checks = metrics(here / "run", "step"), metrics(here / "run", "check")
-    assert [line["step"] for line in steps] == list(range(1, 151))
+    assert [line["step"] for line in steps] == list(range(1, 301))
     assert np.mean([line["loss"] for line in steps[-10:]]) < 0.7 * steps[0]["loss"]
     assert steps[0]["loss"] == pytest.approx(0.9 * steps[0]["loss_multiclass"] + 0.1 * steps[0]["loss_dplda"])
     assert checks[-1]["accuracy"] > 0.5 and checks[-1]["eer"] < 0.2
