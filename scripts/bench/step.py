@@ -134,7 +134,7 @@ def networks(bench: Bench) -> None:
 
 
 def side_by_side(bench: Bench) -> Result:
-    """The slower of two jobs that share the machine and nothing else: no strategy can beat that."""
+    """The slower of two jobs that never communicate, to show what sharing the machine costs."""
     with ThreadPoolExecutor() as pool:
         return max(pool.map(lambda _: bench.ours("batch.size=32", ranks=1), range(2)))
 
