@@ -24,6 +24,7 @@ from pathlib import Path
 from typing import Any
 
 from mpitrain.audio.synth import write_corpus
+from mpitrain.cli.child import mpitrain_command
 from mpitrain.training.checkpoints import Checkpoints
 
 # The rate is too high on purpose, so that the plateau schedule restores and halves during the run.
@@ -41,13 +42,9 @@ PATIENCE = 600
 
 
 def start(run: Path, ranks: int, *overrides: str) -> subprocess.Popen[bytes]:
-    mpirun = Path(sys.executable).with_name("mpirun")
-    launcher = [str(mpirun) if mpirun.exists() else "mpirun", "-n", str(ranks)] if ranks > 1 else []
-    command = [sys.executable, "-m", "mpitrain", "train", "kill.yaml", f"run_dir={run.name}", *overrides]
+    command = mpitrain_command("train", "kill.yaml", f"run_dir={run.name}", *overrides, ranks=ranks)
     with open(run.with_name("output.log"), "a") as log:
-        return subprocess.Popen(
-            [*launcher, *command], cwd=run.parent, stdin=subprocess.DEVNULL, stdout=log, stderr=log
-        )
+        return subprocess.Popen(command, cwd=run.parent, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
 
 
 def require_success(job: subprocess.Popen[bytes], run: Path) -> None:

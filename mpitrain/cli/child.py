@@ -2,13 +2,13 @@
 
 import subprocess
 import sys
-from pathlib import Path
+
+from mpitrain.doctor.mpi import find_launcher
 
 
 def python_command(*words: object, ranks: int | None = None) -> list[str]:
-    """For this interpreter. With `ranks`, under the mpirun beside it, or else the one on the PATH."""
-    beside = Path(sys.executable).with_name("mpirun")
-    launcher = [beside if beside.exists() else "mpirun", "-n", ranks] if ranks else []
+    """For this interpreter. With `ranks`, under mpirun."""
+    launcher = [find_launcher() or "mpirun", "-n", ranks] if ranks else []
     return [str(word) for word in (*launcher, sys.executable, *words)]
 
 
@@ -20,5 +20,9 @@ def output_of(*words: object) -> str:
     return done.stdout
 
 
+def mpitrain_command(*words: object, ranks: int = 1) -> list[str]:
+    return python_command("-m", "mpitrain", *words, ranks=ranks if ranks > 1 else None)
+
+
 def mpitrain(*words: object, ranks: int = 1) -> str:
-    return output_of(*python_command("-m", "mpitrain", *words, ranks=ranks if ranks > 1 else None))
+    return output_of(*mpitrain_command(*words, ranks=ranks))

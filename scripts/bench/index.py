@@ -13,9 +13,9 @@ from pathlib import Path
 
 import numpy as np
 
+from mpitrain.cli.child import python_command
 from mpitrain.kaldi.archive import ArchiveWriter
 
-BIN = Path(sys.executable).parent
 OPEN = """
 import re, sys, time
 from mpitrain.comm import world
@@ -94,7 +94,7 @@ def main() -> None:
     parser.add_argument("--tables", nargs="+", choices=["utt2num_frames", "vad.scp"], default=[])
     parser.add_argument("--only", choices=["index", "train"])
     args = parser.parse_args()
-    launch = [str(BIN / "mpirun"), "-n", str(args.ranks), sys.executable]
+    launch = python_command(ranks=args.ranks)
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         data = args.data or scratch / "data"

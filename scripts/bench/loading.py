@@ -16,7 +16,7 @@ from pathlib import Path
 import kaldi_native_io as native
 
 from mpitrain.audio.synth import write_corpus
-from mpitrain.cli.child import mpitrain, python_command
+from mpitrain.cli.child import mpitrain, mpitrain_command
 
 SPEEDS = ["augment.speeds=[0.9,1.1]"]
 
@@ -52,7 +52,7 @@ def prepare(data: Path | None, work: Path) -> None:
 
 def train(run: Path, steps: int, *arguments: object) -> None:
     """Stopped after so many steps, since writing the model would take as long as they do."""
-    command, metrics = python_command("-m", "mpitrain", "train", *arguments, ranks=2), run / "metrics.jsonl"
+    command, metrics = mpitrain_command("train", *arguments, ranks=2), run / "metrics.jsonl"
     with tempfile.TemporaryFile("w+") as log, subprocess.Popen(command, stderr=log) as job:
         while job.poll() is None:
             if metrics.exists() and metrics.read_text().count("\n") >= steps - 1:
