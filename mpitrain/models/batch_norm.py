@@ -50,6 +50,20 @@ class Exchange:
         total, self.token = summed(values, self.token)
         return total
 
+    def in_turn(self, *values: Tensor) -> list[Tensor]:
+        """The same tensors, held to this place among the sums, as are their gradients.
+
+        Where a graph leaves the order open, each process settles on its own. A rank that puts a product
+        off then waits at the next sum for one that does it now, and is waited for later.
+        """
+        *held, self.token = _all_at_once(*values, self.token)
+        return held
+
+
+@tf.custom_gradient
+def _all_at_once(*values: Tensor) -> Any:
+    return tf.identity_n(values), lambda *slopes: tf.identity_n(slopes)
+
 
 def _double(x: Any) -> Tensor:
     return tf.cast(x, tf.float64)

@@ -30,6 +30,7 @@ class TrainingLayers(Layers):
         self.key = key
         """An integer that differs for each step and block of rows: the seed of a user's random layers."""
         self.observed: dict[str, Tensor] = {}
+        self._at_features = True
 
     def _is_frozen(self, name: str) -> bool:
         return name.partition(".")[0] in self.frozen
@@ -40,11 +41,23 @@ class TrainingLayers(Layers):
     def enter(self, features: Tensor) -> Tensor:
         return tf.cast(features, self.dtype)
 
+    def _in_turn(
+        self, name: str, product: Callable[..., Tensor], x: Tensor, kernel: Tensor, *settings: int
+    ) -> Tensor:
+        """Holding a tensor makes its gradient be computed, so features and frozen layers stay free."""
+        if self._is_frozen(name):
+            return product(x, kernel, *settings)
+        if self._at_features:
+            (kernel,), self._at_features = self.exchange.in_turn(kernel), False
+        else:
+            x, kernel = self.exchange.in_turn(x, kernel)
+        return self.exchange.in_turn(product(x, kernel, *settings))[0]
+
     def product(self, name: str, x: Tensor, kernel: Tensor, dilation: int = 1, padding: int = 0) -> Tensor:
-        return convolution.over_time(x, kernel, dilation, padding)
+        return self._in_turn(name, convolution.over_time, x, kernel, dilation, padding)
 
     def image_product(self, name: str, x: Tensor, kernel: Tensor, stride: int) -> Tensor:
-        return convolution.over_image(x, kernel, stride)
+        return self._in_turn(name, convolution.over_image, x, kernel, stride)
 
     def fused(self, function: Callable[..., Any], *args: Tensor) -> Any:
         return kernels.fused(function, *args)
