@@ -83,7 +83,7 @@ class Augmenter:
         listed = self._lists.get(name)
         if listed is None and name == "noise":
             loop = _generated_noise(self._seed, int(random.integers(GENERATED_NOISES)), self._rate)
-            return np.resize(np.roll(loop, random.integers(len(loop))), length)
+            return acoustics.looped(loop, int(random.integers(len(loop))), length)
         count = int(random.integers(VOICES[0], VOICES[1] + 1)) if name == "babble" else 1
         if listed is None:
             drawn = self._usable[random.integers(len(self._usable), size=8 * count)]

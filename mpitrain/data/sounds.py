@@ -18,6 +18,7 @@ from mpitrain.data.computed import Decoder, audio_key, recovered, with_progress
 from mpitrain.data.corpus import Corpus
 from mpitrain.errors import InputError
 from mpitrain.files import replacing
+from mpitrain.frontend.acoustics import looped
 from mpitrain.kaldi.datadir import read_data_dir
 from mpitrain.kaldi.locations import parse_recording
 from mpitrain.kaldi.streams import open_file
@@ -55,13 +56,15 @@ class Sounds:
         """Samples [start, stop), which must lie within the recording."""
         rank = self._ranks.item(i)
         read = partial(self._stored, rank, self._offsets.item(i) + start, stop - start)
-        return self._retries(self._files[rank], read) * self._scales[i]
+        samples = self._retries(self._files[rank], read).astype(np.float32)
+        samples *= self._scales[i]
+        return samples
 
     def excerpt(self, i: int, length: int, random: np.random.Generator) -> np.ndarray:
         """From a random place; a shorter recording is repeated."""
         total = self.lengths.item(i)
         if total < length:
-            return np.resize(np.roll(self.read(i, 0, total), random.integers(total)), length)
+            return looped(self.read(i, 0, total), int(random.integers(total)), length)
         start = int(random.integers(total - length + 1))
         return self.read(i, start, start + length)
 

@@ -7,7 +7,9 @@ BLOCK = 4096
 
 
 def power(samples: np.ndarray) -> float:
-    return float(np.square(samples).mean()) if len(samples) else 0.0
+    """The mean square. In parts, since BLAS may share a long sum among threads, which changes its bits."""
+    parts = (samples[start : start + 2 * BLOCK] for start in range(0, len(samples), 2 * BLOCK))
+    return sum(float(part.dot(part)) for part in parts) / max(len(samples), 1)
 
 
 def at_power(samples: np.ndarray, wanted: float) -> np.ndarray:
@@ -16,10 +18,19 @@ def at_power(samples: np.ndarray, wanted: float) -> np.ndarray:
     return samples * np.float32((wanted / found) ** 0.5) if found > 1e-20 else samples
 
 
+def looped(samples: np.ndarray, shift: int, length: int) -> np.ndarray:
+    """The first samples of an endless repetition that is delayed by `shift`."""
+    head = samples[-shift % len(samples) :][:length]
+    whole, rest = divmod(length - len(head), len(samples))
+    return np.concatenate([head, *[samples] * whole, samples[:rest]])
+
+
 def _block_spectra(samples: np.ndarray) -> np.ndarray:
-    blocks = np.zeros(len(samples) + -len(samples) % BLOCK, np.float32)
-    blocks[: len(samples)] = samples
-    return fft.rfft(blocks.reshape(-1, BLOCK), 2 * BLOCK)
+    whole, rest = divmod(len(samples), BLOCK)
+    blocks = np.zeros((whole + bool(rest), 2 * BLOCK), np.float32)
+    blocks[:whole, :BLOCK] = samples[: whole * BLOCK].reshape(whole, BLOCK)
+    blocks[whole:, :rest] = samples[whole * BLOCK :]
+    return fft.rfft(blocks)
 
 
 def _convolve(a: np.ndarray, b: np.ndarray) -> np.ndarray:

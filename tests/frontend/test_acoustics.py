@@ -31,3 +31,11 @@ def test_generated_noises_have_unit_power_and_differ_in_colour():
     np.testing.assert_allclose(np.square(noises).mean(axis=1), 1, rtol=1e-4)
     high = np.square(np.diff(noises)).mean(axis=1)
     assert high.min() < 0.05 and high.max() > 0.5
+
+
+@pytest.mark.parametrize("length", [1, 4, 5, 23])
+@pytest.mark.parametrize("shift", [0, 1, 4])
+def test_a_loop_is_the_rolled_recording_repeated(shift, length):
+    samples = np.arange(5, dtype="f4")
+    expected = np.resize(np.roll(samples, shift), length)
+    np.testing.assert_array_equal(acoustics.looped(samples, shift, length), expected)
