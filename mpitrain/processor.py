@@ -1,7 +1,8 @@
-"""What this machine's processor offers oneDNN, TensorFlow's library of products and convolutions."""
+"""This machine's processor, and what it offers oneDNN, TensorFlow's library of products and convolutions."""
 
 import functools
 import os
+import platform
 from contextlib import suppress
 from pathlib import Path
 
@@ -9,10 +10,21 @@ BELOW_AVX512 = {"SSE41", "AVX", "AVX2", "AVX2_VNNI", "AVX2_VNNI_2"}
 
 
 @functools.cache
-def _flags() -> frozenset[str]:
+def _described(field: str) -> str:
     with suppress(OSError):
-        return frozenset(Path("/proc/cpuinfo").read_text().split())
-    return frozenset()
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            key, _, value = line.partition(":")
+            if key.strip() == field:
+                return value.strip()
+    return ""
+
+
+def name() -> str:
+    return _described("model name") or platform.processor() or platform.machine()
+
+
+def _flags() -> set[str]:
+    return set(_described("flags").split())
 
 
 def lacks_avx512() -> bool:

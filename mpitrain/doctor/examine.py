@@ -5,13 +5,11 @@ import os
 import platform
 import shutil
 from collections import Counter
-from contextlib import suppress
 from importlib import metadata
-from pathlib import Path
 from statistics import median
 from typing import Any
 
-from mpitrain import __version__, launcher, runtime
+from mpitrain import __version__, launcher, processor, runtime
 from mpitrain.comm import Comm
 from mpitrain.doctor import mpi
 from mpitrain.doctor.links import measure_links
@@ -28,17 +26,9 @@ def _version(package: str) -> str | None:
         return None
 
 
-def _processor() -> str:
-    with suppress(OSError):
-        for line in Path("/proc/cpuinfo").read_text().splitlines():
-            if line.startswith("model name"):
-                return line.partition(":")[2].strip()
-    return platform.processor() or platform.machine()
-
-
 def _device(comm: Comm, threads: int) -> dict[str, Any]:
     """Set TensorFlow up as training does, and have it multiply two matrices."""
-    runtime.start_tensorflow(comm, threads)
+    runtime.start_tensorflow(comm, threads, built_in=True)
     import tensorflow as tf
 
     tf.matmul(tf.ones((64, 64)), tf.ones((64, 64))).numpy()
@@ -56,7 +46,7 @@ def _this_rank(comm: Comm) -> dict[str, Any]:
         "host": comm.hosts[comm.rank],
         "versions": {"mpitrain": __version__, "python": platform.python_version()}
         | {package: _version(package) for package in REQUIRED + OPTIONAL},
-        "processor": _processor(),
+        "processor": processor.name(),
         "cores": sorted(mask),
         "threads": runtime.default_threads(comm),
         "nvidia_driver": shutil.which("nvidia-smi") is not None,
