@@ -51,6 +51,27 @@ class BatchNorm(keras.layers.Layer):
         return call.layers.norm(name, x, affine=True)
 
 
+class _Scope(keras.StatelessScope):
+    """Gives the model our weights. In training, each is held to the place where a layer reads it."""
+
+    def __init__(self, values: list[tuple[Any, Tensor]], layers: Layers, slots: dict[int, Slot]) -> None:
+        super().__init__(state_mapping=values)
+        self._layers, self._slots = layers, slots
+
+    def get_current_value(self, variable: Any) -> Any:
+        value, layers, slot = super().get_current_value(variable), self._layers, self._slots.get(id(variable))
+        if (
+            isinstance(layers, TrainingLayers)
+            and slot
+            and slot.kind == "trained"
+            and not layers.is_frozen(slot.name)
+            # A loop's body is a graph of its own, which the token could not leave.
+            and tf.compat.v1.get_default_graph() is getattr(layers.exchange.token, "graph", None)
+        ):
+            return layers.exchange.in_turn(value)[0]
+        return value
+
+
 class KerasDefinition:
     """`package.module:factory`, where factory(bins) returns a model from [B, T, bins] to [B, dim]."""
 
@@ -122,7 +143,7 @@ class KerasDefinition:
                 values.append((variable, tf.cast([layers.key + number, 0], variable.dtype)))
         reset = _current.set(_Call(layers))
         try:
-            with keras.StatelessScope(state_mapping=values) as scope:
+            with _Scope(values, layers, self._slots) as scope:
                 embeddings = self._model(features, training=layers.training)
         finally:
             _current.reset(reset)

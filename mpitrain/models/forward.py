@@ -17,6 +17,11 @@ Backward = Callable[[np.ndarray, float], np.ndarray]
 layout: the gradient, and that share of the observed statistics."""
 
 
+def _as_array(gradient: Tensor | tf.IndexedSlices) -> np.ndarray:
+    # A memoryview reads a tensor in place, where .numpy() would copy it first.
+    return np.asarray(memoryview(tf.convert_to_tensor(gradient)))
+
+
 class TrainingPass:
     def __init__(
         self,
@@ -66,8 +71,7 @@ class TrainingPass:
 
         def backward(slopes: np.ndarray, share: float) -> np.ndarray:
             gradients = tape.gradient(embeddings, moving, tf.constant(slopes)) if moving else {}
-            # A memoryview reads a tensor in place, where .numpy() would copy it first.
-            arrays = {name: np.asarray(memoryview(x)) for name, x in gradients.items() if x is not None}
+            arrays = {name: _as_array(x) for name, x in gradients.items() if x is not None}
             statistics = {name: x.numpy() * np.float32(share) for name, x in observed.items()}
             return self.network.layout.pack(arrays | statistics)
 

@@ -32,7 +32,7 @@ class TrainingLayers(Layers):
         self.observed: dict[str, Tensor] = {}
         self._at_features = True
 
-    def _is_frozen(self, name: str) -> bool:
+    def is_frozen(self, name: str) -> bool:
         return name.partition(".")[0] in self.frozen
 
     def _observe(self, name: str, mean: Tensor, variance: Tensor) -> None:
@@ -45,7 +45,7 @@ class TrainingLayers(Layers):
         self, name: str, product: Callable[..., Tensor], x: Tensor, kernel: Tensor, *settings: int
     ) -> Tensor:
         """Holding a tensor makes its gradient be computed, so features and frozen layers stay free."""
-        if self._is_frozen(name):
+        if self.is_frozen(name):
             return product(x, kernel, *settings)
         if self._at_features:
             (kernel,), self._at_features = self.exchange.in_turn(kernel), False
@@ -63,7 +63,7 @@ class TrainingLayers(Layers):
         return kernels.fused(function, *args)
 
     def norm(self, name: str, x: Tensor, *, affine: bool, **steps: Any) -> Tensor:
-        if self._is_frozen(name):
+        if self.is_frozen(name):
             return super().norm(name, x, affine=affine, **steps)
         channels = x.shape[-1]
         scale, shift = self.affine(name, channels) if affine else (tf.ones(channels), tf.zeros(channels))
@@ -86,7 +86,7 @@ class TrainingLayers(Layers):
 
     def pooled_norm(self, name: str, x: Tensor, rectified_with: Tensor) -> Tensor:
         """The batch's statistics follow from the rows' own, so the normalised frames are never written."""
-        if self._is_frozen(name):
+        if self.is_frozen(name):
             return super().pooled_norm(name, x, rectified_with)
         means, squares = rectified_moments(x, rectified_with)
         variances = squares - means * means

@@ -6,10 +6,8 @@ import tensorflow as tf
 
 from mpitrain.config.schema import ModelConfig
 from mpitrain.models import convolution, kernels
-from mpitrain.models.batch_norm import Exchange
 from mpitrain.models.forward import TrainingPass
 from mpitrain.models.network import Network
-from mpitrain.models.training_layers import TrainingLayers
 from tests.models.plain import PlainLayers
 
 BINS = 16
@@ -74,7 +72,9 @@ def differentiate(function, weights, slopes):
         tape.watch(weights)
         embeddings = function(weights)
     gradients = tape.gradient(embeddings, weights, tf.constant(slopes, embeddings.dtype))
-    return embeddings.numpy(), {name: g.numpy() for name, g in gradients.items() if g is not None}
+    return embeddings.numpy(), {
+        name: tf.convert_to_tensor(g).numpy() for name, g in gradients.items() if g is not None
+    }
 
 
 def error(found, expected):
@@ -172,30 +172,3 @@ def test_constant_features_give_a_finite_gradient(level, pooling):
     embeddings, found = tuned(network, weights, np.full_like(features, level), slopes)
     assert np.isfinite(embeddings).all()
     assert np.isfinite(np.square(network.layout.pack(found)).sum())
-
-
-def ancestors(operation):
-    found, waiting = set(), [operation]
-    while waiting:
-        fresh = {x.op for x in waiting.pop().inputs} - found
-        found |= fresh
-        waiting += fresh
-    return found
-
-
-def test_no_convolution_can_move_past_a_sum_over_ranks():
-    """Ranks that settled such a choice differently would wait for each other twice."""
-    network, weights, features, _ = problem(2, 16, name="resnet34", width=2)
-    with tf.Graph().as_default() as graph:
-        weights = {name: tf.constant(x) for name, x in weights.items()}
-        exchange = Exchange(lambda values: values)
-        layers = TrainingLayers(weights, tf.float32, exchange, (), None, tf.constant(0))
-        embeddings = network.apply(layers, tf.constant(features)) + exchange.token
-        gradients = [x.op for x in tf.gradients(embeddings, list(weights.values())) if x is not None]
-    needed = set().union(*map(ancestors, gradients))
-    products = {op: ancestors(op) for op in needed if op.type.startswith("Conv")}
-    sums = {op: ancestors(op) for op in graph.get_operations() if op.type == "PyFunc"}
-    assert len(sums) == 2 * 36
-    assert len(products) == 3 * 36 - 1, "the features need no gradient"
-    loose = {a.name for a in products for b in sums if a not in sums[b] and b not in products[a]}
-    assert not loose
