@@ -17,13 +17,18 @@ def _is_large(args: Any) -> bool:
     return bool(max(sizes) >= WORTH_COMPILING)
 
 
+def compiled(function: Callable[..., Any]) -> Any:
+    """Compile a function, once for each shape."""
+    return tf.function(function, jit_compile=True, autograph=False)
+
+
 def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Compile a function, once for each shape, when it is given large tensors."""
-    compiled = tf.function(function, jit_compile=True, autograph=False)
+    """Compile a function only when it is given large tensors."""
+    large = compiled(function)
 
     @functools.wraps(function)
     def call(*args: Any) -> Any:
-        return (compiled if _is_large(args) else function)(*args)
+        return (large if _is_large(args) else function)(*args)
 
     return call
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 from tensorflow import Tensor
 
-from mpitrain.models.kernels import kernel as compiled
+from mpitrain.models.kernels import compiled
 from mpitrain.models.layers import as_float
 
 Matrix = Sequence[Sequence[float]]
@@ -128,6 +128,8 @@ class Axis(NamedTuple):
         return tf.stack(_mix(_transposed(TRANSFORMS[self.size].taps), slopes))
 
 
+# Compiled at any size, for the same bits in every process: outside XLA, add_n starts with whichever term's
+# memory it can reuse, and that depends on the order in which the graph happens to run.
 @compiled
 def _spread(x: Tensor, axes: tuple[Axis, ...], step: Callable[..., Any], dtype: tf.DType) -> list[Tensor]:
     parts = [x]

@@ -80,6 +80,7 @@ def test_with_groups_30_steps_are_the_same_bits_on_any_ranks_and_in_any_residenc
             for ranks, residency in residencies.items()
         }
         | {"one": (1, [*grouped, *ONE_STEP]), "other": (2, [*grouped, *ONE_STEP, SHARDED])}
+        | {f"winograd{ranks}": (ranks, [*grouped, *ONE_STEP, "model.width=128"]) for ranks in (1, 3)}
     )
     for strategy in strategies:
         losses = results[f"{strategy}1"]["outcomes"][:, 0]
@@ -87,6 +88,7 @@ def test_with_groups_30_steps_are_the_same_bits_on_any_ranks_and_in_any_residenc
         for ranks in 2, 3, 4:
             assert_same_bits(results[f"{strategy}{ranks}"], results[f"{strategy}1"])
     assert_same_step(results["other"], results["one"])
+    assert_same_bits(results["winograd3"], results["winograd1"])
 
 
 @pytest.mark.parametrize("name", OTHER_NETWORKS)
