@@ -56,9 +56,7 @@ class Sounds:
         """Samples [start, stop), which must lie within the recording."""
         rank = self._ranks.item(i)
         read = partial(self._stored, rank, self._offsets.item(i) + start, stop - start)
-        samples = self._retries(self._files[rank], read).astype(np.float32)
-        samples *= self._scales[i]
-        return samples
+        return self._retries(self._files[rank], read) * self._scales[i]
 
     def excerpt(self, i: int, length: int, random: np.random.Generator) -> np.ndarray:
         """From a random place; a shorter recording is repeated."""
