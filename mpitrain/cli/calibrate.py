@@ -15,6 +15,7 @@ from mpitrain.scoring.calibration import (
 )
 from mpitrain.scoring.evaluation import evaluate
 from mpitrain.scoring.metrics import Cost
+from mpitrain.scoring.origin import read_origin
 from mpitrain.scoring.trials import read_scores, read_trials, write_scores
 
 log = logging.getLogger(__name__)
@@ -34,13 +35,14 @@ def run(args: argparse.Namespace) -> None:
     trials = read_trials(args.trials)
     scores = np.column_stack([read_scores(path, trials) for path in args.scores])
     prepare_output(args.out, [args.trials, args.apply, *args.scores])
+    origins = [read_origin(path) for path in args.scores]
     if args.apply:
-        write_scores(args.out, trials, read_calibration(args.apply, len(args.scores))(scores))
+        write_scores(args.out, trials, read_calibration(args.apply, origins)(scores))
         log.info("Wrote %s scores: %s", f"{len(trials):,}", args.out)
         return
     protect_other_file(args.out)
     calibration = train_calibration(scores, trials.targets(), args.p_target)
-    write_calibration(args.out, calibration, args.p_target)
+    write_calibration(args.out, calibration, args.p_target, origins)
     result = evaluate(calibration(scores), trials.targets(), [Cost(args.p_target)])
     if result["eer"] == 0:
         log.warning("these trials hold no errors to learn from, so the scale is a guess. Use harder trials.")

@@ -26,11 +26,11 @@ def run(args: argparse.Namespace) -> None:
         from mpitrain.inference.folder import read_model
 
         stored = read_model(args.model, allow_code=True)  # Scoring builds no network, so it runs no code.
-        system = system_from(args, stored.weights, stored.scoring_method)
+        system = system_from(args, stored.weights, stored.scoring_method, args.embeddings)
     else:
-        system = system_from(args, None, "cosine")
+        system = system_from(args, None, "cosine", args.embeddings)
     trials = read_trials(args.trials)
     prepare_output(args.scores, [args.embeddings, args.trials, *system_files(args)])
     embeddings = read_embeddings(args.embeddings, allow_commands=args.allow_commands)
-    write_scores(args.scores, trials, system.score(trials, embeddings))
+    write_scores(args.scores, trials, system.score(trials, embeddings), system.origin)
     log.info("Scored %s trials by %s: %s", f"{len(trials):,}", system.method.name, args.scores)

@@ -4,16 +4,17 @@ import argparse
 import json
 import math
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from mpitrain.errors import InputError
 from mpitrain.scoring.calibration import read_calibration
-from mpitrain.scoring.dplda import Weights
-from mpitrain.scoring.embeddings import read_embeddings
+from mpitrain.scoring.embeddings import models_of, read_embeddings, vector_files
 from mpitrain.scoring.enrolment import Enrolment
 from mpitrain.scoring.evaluation import format_metrics
 from mpitrain.scoring.metrics import Cost
+from mpitrain.scoring.origin import Weights
 from mpitrain.scoring.system import DEFAULT_TOP, METHODS, System, choose_method
 
 DEFAULT_PRIORS = (0.01, 0.05, 0.001)
@@ -72,7 +73,9 @@ def add_system_options(parser: argparse.ArgumentParser) -> None:
     add_allow_commands(parser)
 
 
-def system_from(args: argparse.Namespace, weights: Weights | None, default_method: str) -> System:
+def system_from(
+    args: argparse.Namespace, weights: Weights | None, default_method: str, vectors: Path | None = None
+) -> System:
     archives = [path for path in args.enrol if path.suffix in ARCHIVE_SUFFIXES]
     listings = [path for path in args.enrol if path not in archives]
     if len(listings) > 1:
@@ -81,18 +84,23 @@ def system_from(args: argparse.Namespace, weights: Weights | None, default_metho
         raise InputError(
             "--cohort-top: it needs --cohort, and at least 2 scores. Correct it or leave it out."
         )
-    method = choose_method(args.method, weights, default_method, args.backend)
+    method = choose_method(
+        args.method, weights, default_method, args.backend, models_of(vectors, *archives, args.cohort)
+    )
     enrol, cohort, base = (
         read_embeddings(*paths, allow_commands=args.allow_commands) if paths else None
         for paths in (archives, args.cohort and [args.cohort], args.base_vectors)
     )
     enrolment = Enrolment(enrol, listings[0] if listings else None)
-    calibration = read_calibration(args.calibration) if args.calibration else None
-    return System(method, enrolment, cohort, args.cohort_top or DEFAULT_TOP, calibration, base)
+    system = System(method, enrolment, cohort, args.cohort_top or DEFAULT_TOP, None, base)
+    return replace(
+        system, calibration=args.calibration and read_calibration(args.calibration, [system.origin])
+    )
 
 
 def system_files(args: argparse.Namespace) -> list[Path | None]:
-    return [args.backend, args.cohort, args.calibration, *args.enrol, *(args.base_vectors or [])]
+    vectors = filter(None, [args.cohort, *args.enrol, *(args.base_vectors or [])])
+    return [args.backend, args.calibration, *(file for path in vectors for file in vector_files(path))]
 
 
 def add_metric_options(parser: argparse.ArgumentParser) -> None:

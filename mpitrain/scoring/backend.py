@@ -46,6 +46,8 @@ class Backend:
     """Whether Kaldi's length normalisation is applied in the PLDA's own space."""
     variance: np.ndarray | None = None
     """Of each dimension of the training embeddings. Kaldi's files do not hold it."""
+    model: str | None = None
+    """The digest of the network that computed them, if that is known."""
 
     @property
     def dim(self) -> int:
@@ -107,7 +109,7 @@ def adapt_backend(
     """Centre on unlabelled vectors of a new domain, and widen the PLDA to cover them."""
     reduce = replace(backend.reduce, mean=_as_stored(vectors.mean(axis=0, dtype=np.float64)))
     plda = adapt_plda(backend.plda, reduce(vectors), within_share, between_share)
-    return Backend(reduce, plda, backend.normalise, vectors.var(axis=0, dtype=np.float64))
+    return replace(backend, reduce=reduce, plda=plda, variance=vectors.var(axis=0, dtype=np.float64))
 
 
 def write_backend(folder: Path, backend: Backend) -> None:
@@ -121,7 +123,12 @@ def write_backend(folder: Path, backend: Backend) -> None:
     write_atomically(folder / "mean.vec", text(reduce.mean[None]))
     write_atomically(folder / "transform.mat", text(np.column_stack([reduce.lda.T, reduce.offset])))
     variance = None if backend.variance is None else backend.variance.tolist()
-    record = {"format": FORMAT, "length_norm": reduce.length_norm, "variance": variance}
+    record = {
+        "format": FORMAT,
+        "length_norm": reduce.length_norm,
+        "variance": variance,
+        "model": backend.model,
+    }
     write_atomically(folder / "backend.json", json.dumps(record) + "\n")
     write_plda(folder / "plda", plda.mean, plda.transform, plda.psi)
 
@@ -148,11 +155,12 @@ def read_backend(path: str | Path) -> Backend:
     if not all(np.isfinite(array).all() for array in (mean, matrix)):
         raise InputError(f"{path}: the backend holds values that are not finite. Train it again.")
     offset = matrix[:, dim] if matrix.shape[1] > dim else np.zeros(size)
-    length_norm, normalise, variance = mean_file.exists() or lda_file.exists(), True, None
+    length_norm, normalise, variance, model = mean_file.exists() or lda_file.exists(), True, None, None
     if record_file.exists():
         with read_record(record_file, FORMAT, "a backend") as record:
             length_norm = normalise = bool(record["length_norm"])
+            model = record.get("model")
             if record["variance"] is not None:
                 variance = np.array(record["variance"], np.float64).reshape(dim)
     mean, lda, offset = (array.astype(np.float64) for array in (mean, matrix[:, :dim].T, offset))
-    return Backend(Reduction(mean, lda, offset, length_norm), plda, normalise, variance)
+    return Backend(Reduction(mean, lda, offset, length_norm), plda, normalise, variance, model)

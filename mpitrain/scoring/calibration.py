@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from mpitrain.errors import InputError
 from mpitrain.files import write_atomically
+from mpitrain.scoring.origin import Origin, require_same_system
 from mpitrain.scoring.records import read_record
 
 FORMAT = 1
@@ -54,22 +56,34 @@ def train_calibration(scores: np.ndarray, targets: np.ndarray, p_target: float) 
     return Calibration(weights, float(w[-1] - weights @ centre))
 
 
-def write_calibration(path: Path, calibration: Calibration, p_target: float) -> None:
+def write_calibration(
+    path: Path, calibration: Calibration, p_target: float, origins: Sequence[Origin]
+) -> None:
     weights, offset = calibration.weights.tolist(), calibration.offset
-    record = {"format": FORMAT, "weights": weights, "offset": offset, "p_target": p_target}
+    record = {
+        "format": FORMAT,
+        "weights": weights,
+        "offset": offset,
+        "p_target": p_target,
+        "origins": origins,
+    }
     write_atomically(path, json.dumps(record, indent=2) + "\n")
 
 
-def read_calibration(path: Path, systems: int = 1) -> Calibration:
+def read_calibration(path: Path, origins: Sequence[Origin] = ({},)) -> Calibration:
+    """A calibration for the scores of these systems, in this order."""
     with read_record(path, FORMAT, "a calibration") as record:
         calibration = Calibration(np.array(record["weights"], np.float64).ravel(), float(record["offset"]))
         if not np.isfinite([*calibration.weights, calibration.offset]).all():
             raise ValueError("a value is not finite")
-    if len(calibration.weights) != systems:
+        trained = [dict(origin) for origin in record.get("origins", [{}] * len(calibration.weights))]
+    if not len(calibration.weights) == len(trained) == len(origins):
         raise InputError(
-            f"{path}: it was trained on {len(calibration.weights)} score files, and is given {systems}. Use "
-            f"`mpitrain calibrate TRIALS OUT SCORES... --apply {path}` with one file for each system."
+            f"{path}: it was trained on {len(calibration.weights)} score files, and is given {len(origins)}. "
+            f"Use `mpitrain calibrate TRIALS OUT SCORES... --apply {path}` with one file for each system."
         )
+    for then, here in zip(trained, origins, strict=True):
+        require_same_system(path, then, here)
     return calibration
 
 

@@ -9,14 +9,13 @@ import numpy as np
 from mpitrain.errors import InputError
 from mpitrain.scoring.backend import Backend, Reduction, read_backend
 from mpitrain.scoring.calibration import train_calibration
+from mpitrain.scoring.origin import Weights
 from mpitrain.scoring.pairs import Cosine, Factors, all_pairs, unit
 from mpitrain.scoring.plda import Plda
 
 NORM_EPSILON = 1e-5
 CALIBRATION_SPEAKERS, CALIBRATION_VECTORS = 200, 5
 """The base vectors' cosine is scaled on all pairs of so many vectors of so many speakers."""
-
-Weights = Mapping[str, np.ndarray]
 
 
 def from_two_covariance(mean: np.ndarray, between: np.ndarray, within: np.ndarray) -> dict[str, np.ndarray]:

@@ -1,8 +1,11 @@
 """Embeddings by id, from a Kaldi archive or a NumPy file."""
 
 import logging
+import os
+import re
 import zipfile
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -11,10 +14,15 @@ import numpy as np
 
 from mpitrain.errors import InputError
 from mpitrain.kaldi.archive import read_vectors
-from mpitrain.kaldi.tables import read_table
+from mpitrain.kaldi.locations import parse_location
+from mpitrain.kaldi.tables import read_blocks, read_table
 from mpitrain.scoring.ids import numbered
+from mpitrain.scoring.origin import common_model, read_origin
 
 log = logging.getLogger(__name__)
+
+SCP_ENTRY = re.compile(r"^\s*\S+[ \t]+([^\[\n]*(?=:\d)|[^\[\s].*)", re.MULTILINE)
+"""What follows the id, less the offset, so that the entries of one archive are equal."""
 
 
 @dataclass(frozen=True)
@@ -77,6 +85,26 @@ def _read_npz(path: Path) -> tuple[list[str], np.ndarray]:
     if not finite.all():
         raise InputError(f"{path}: the vector of '{ids[np.argmin(finite)]}' is not finite. Extract it again.")
     return ids.tolist(), vectors
+
+
+def vector_files(path: Path) -> list[Path]:
+    """The file and, if it is an scp, the archives that it points into."""
+    files = [path]
+    if path.suffix not in (".ark", ".npz") and path.is_file():
+        with suppress(InputError):  # `read_embeddings` reports it, with the line.
+            entries = {entry for _, text in read_blocks(path) for entry in SCP_ENTRY.findall(text)}
+            for entry in sorted(entries):
+                files.append(Path(parse_location(entry.strip(), path.parent, allow_commands=True).path))
+    return [file for file in dict.fromkeys(files) if os.path.isfile(file)]
+
+
+def models_of(*paths: Path | None) -> dict[object, str | None]:
+    """For each file of vectors, the digest of the network that computed them, if that is known."""
+    return {
+        path: common_model({file: read_origin(file).get("model") for file in vector_files(path)})
+        for path in paths
+        if path
+    }
 
 
 def read_embeddings(*paths: str | Path, allow_commands: bool = False) -> Embeddings:

@@ -1,5 +1,6 @@
 """A scoring method with its enrolment, normalisation and calibration, applied to a trial list."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,9 +9,10 @@ import numpy as np
 from mpitrain.errors import InputError
 from mpitrain.scoring.backend import read_backend
 from mpitrain.scoring.calibration import Calibration
-from mpitrain.scoring.dplda import Dplda, Piggyback, Weights
+from mpitrain.scoring.dplda import Dplda, Piggyback
 from mpitrain.scoring.embeddings import Embeddings
 from mpitrain.scoring.enrolment import Enrolment
+from mpitrain.scoring.origin import Origin, Weights, common_model, digest, network_digest
 from mpitrain.scoring.pairs import Cosine, Scorer, listed_pairs, project_rows, top_statistics
 from mpitrain.scoring.plda import speaker_means
 from mpitrain.scoring.trials import Trials
@@ -25,16 +27,27 @@ class Method:
     scorer: Scorer
     dim: int | None
     """Of the embeddings that it takes, unless any will do."""
+    origin: Origin
 
 
 def choose_method(
-    name: str | None, weights: Weights | None, default: str, backend: str | Path | None
+    name: str | None,
+    weights: Weights | None,
+    default: str,
+    backend: str | Path | None,
+    models: Mapping[object, str | None] | None = None,
 ) -> Method:
-    """The named method, or else PLDA if there is a backend, or else `default`, the model's own."""
+    """The named method, or else PLDA if there is a backend, or else `default`, the model's own.
+
+    `models` says which network computed the vectors that will be scored, as `models_of` gives it.
+    """
     name = name or ("plda" if backend else default)
     if name not in METHODS:
         raise InputError(f"method: {name!r} is unknown. Use {', '.join(METHODS)}.")
     dim = None if weights is None else len(weights["embedding.mean"])
+    models = {"the model given": network_digest(weights) if weights else None, **(models or {})}
+    origin = {"model": common_model(models), "method": name}
+    scorer: Scorer
     if name == "dplda":
         if weights is None:
             raise InputError("--method dplda: the DPLDA head is part of a model. Give --model.")
@@ -42,19 +55,31 @@ def choose_method(
             raise InputError("--method dplda: this model was trained without that head. Use cosine or plda.")
         if backend:
             raise InputError("--backend: dplda scores with the model's own head. Leave one of the two out.")
-        return Method(name, (Piggyback if "dplda.alpha" in weights else Dplda).from_weights(weights), dim)
-    if backend:
+        scorer = (Piggyback if "dplda.alpha" in weights else Dplda).from_weights(weights)
+        origin["head"] = digest(
+            weights[key] for key in sorted(weights) if key.startswith(("dplda.", "base."))
+        )
+    elif backend:
         trained = read_backend(backend)
         if dim not in (None, trained.dim):
             raise InputError(
                 f"{backend}: the backend takes {trained.dim} dimensions, and the model gives {dim}. "
                 "Train it on this model's embeddings."
             )
-        scorer: Scorer = trained if name == "plda" else Cosine(trained.reduce.mean, trained.reduce.lda)
-        return Method(name, scorer, trained.dim)
-    if name == "plda":
+        common_model({**models, backend: trained.model})
+        scorer, dim = (
+            trained if name == "plda" else Cosine(trained.reduce.mean, trained.reduce.lda),
+            trained.dim,
+        )
+        origin["backend"] = digest([*vars(trained.reduce).values(), *vars(trained.plda).values()])
+    elif name == "plda":
         raise InputError("--method plda: it needs --backend. Train one with `mpitrain backend`.")
-    return Method(name, Cosine(0.0 if weights is None else weights["embedding.mean"]), dim)
+    elif weights is None:
+        scorer = Cosine()
+    else:
+        scorer = Cosine(weights["embedding.mean"])
+        origin["mean subtracted by --model"] = digest([weights["embedding.mean"]])
+    return Method(name, scorer, dim, origin)
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,6 +117,17 @@ class System:
         for other in self.enrolment.embeddings, self.cohort:
             if other is not None and self.method.dim:
                 other.require_dim(self.method.dim, "the model or backend")
+
+    @property
+    def origin(self) -> Origin:
+        """Of this system's scores."""
+        origin = dict(self.method.origin)
+        if self.cohort is not None:
+            vectors = self.cohort.vectors[np.argsort(self.cohort.ids)]
+            origin["cohort"] = f"the top {min(self.top, len(vectors))} of {digest([vectors])}"
+        if self.calibration is not None:
+            origin["calibration"] = digest([self.calibration.weights, self.calibration.offset])
+        return origin
 
     def score(self, trials: Trials, embeddings: Embeddings) -> np.ndarray:
         embeddings.require_dim(self.method.dim or embeddings.dim, "the model or backend")

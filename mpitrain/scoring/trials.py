@@ -11,6 +11,7 @@ from mpitrain.errors import InputError
 from mpitrain.files import replacing
 from mpitrain.scoring.columns import Block, count_fields, read_columns
 from mpitrain.scoring.ids import Numbering, match_ids, numbered
+from mpitrain.scoring.origin import Origin, write_origin
 
 LABELS = dict.fromkeys(["target", "tgt", "1", "1.0", "true"], True) | dict.fromkeys(
     ["nontarget", "non-target", "non_target", "imp", "0", "0.0", "-1", "false"], False
@@ -207,7 +208,7 @@ def read_scores(path: str | Path, trials: Trials) -> np.ndarray:
     return scored.values[order[positions]]
 
 
-def write_scores(path: Path, trials: Trials, scores: np.ndarray) -> None:
+def write_scores(path: Path, trials: Trials, scores: np.ndarray, origin: Origin | None = None) -> None:
     """White space in an id becomes `_`, which `match_ids` takes for the same id."""
     enrol, test = (
         np.array(["_".join(name.split()) for name in side.names], object)
@@ -220,3 +221,4 @@ def write_scores(path: Path, trials: Trials, scores: np.ndarray) -> None:
                 [enrol[trials.enrol.codes[part]], test[trials.test.codes[part]], scores[part]]
             )
             file.write(("%s %s %.9g\n" * len(rows) % tuple(rows.ravel().tolist())).encode())
+    write_origin(path, origin or {})
