@@ -30,8 +30,10 @@ NOT_FINITE = "its features hold NaN or infinity. Compute them again."
 
 
 class UnreadableUtterance(InputError):
-    def __init__(self, place: Path, name: str, reason: str) -> None:
+    def __init__(self, place: Path, name: str, reason: str, lost: int = 0) -> None:
         super().__init__(f"{place}: {name!r}: {reason}")
+        self.lost = lost
+        """After an I/O error, which may pass: how many utterances the file holds."""
         self.problem = BadUtterance(name, reason)
 
 
@@ -138,7 +140,9 @@ class Corpus:
         try:
             span = self._retries(location.path, read)
         except InputError as error:
-            raise self.unreadable(i, str(error)) from None
+            files, may_pass = self._feats.file_numbers, isinstance(error, OSError) or location.command
+            lost = int(np.count_nonzero(files == files[i])) if may_pass else 0
+            raise UnreadableUtterance(self.path, self.id(i), str(error), lost) from None
         return select_frames(self.frontend, span, times, total)
 
     def crop(self, i: int, start: int = 0, stop: int | None = None) -> np.ndarray:

@@ -1,7 +1,9 @@
 """From a plan to this rank's rows of features."""
 
+import logging
 import queue
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -18,8 +20,15 @@ from mpitrain.data.bad import BadUtterance
 from mpitrain.data.corpus import Corpus, UnreadableUtterance
 from mpitrain.data.effects import is_audible, kept
 from mpitrain.data.plan import Plan, Planner
+from mpitrain.kaldi.streams import UnreadableFile
+from mpitrain.pulse import pulse
+
+log = logging.getLogger(__name__)
 
 PREFETCHED = 2
+OUTAGE_SECONDS, POLL_SECONDS = 60.0, 0.5
+OUTAGE = "unreadable data"
+"""How the reason to stop begins when the file system has stayed away."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +38,8 @@ class Batch:
     payload: tuple[np.ndarray, ...]
     """What `Loader.features` takes. Each array has this rank's rows as its first axis."""
     problems: list[BadUtterance]
+    outage: str | None = None
+    """The reason to stop, if the file system has stayed away. The features are then NaN."""
 
 
 class Loader:
@@ -53,6 +64,10 @@ class Loader:
         self.signature = (frames, *masks) if config.augment.specaugment.probability else (frames,)
         """The payload's types and shapes."""
         self._prefetchers: list[_Prefetcher] = []
+        self._most_lost = config.data.max_bad_share * len(corpus)
+        self._patience = min(OUTAGE_SECONDS, config.parallel.timeout)
+        self.outage: str | None = None
+        """That of the batch that was loaded last."""
 
     def features(self, payload: Sequence[Tensor]) -> Tensor:
         """The network's input, [rows, frames, dim]. Traceable."""
@@ -75,29 +90,63 @@ class Loader:
                 return self._augmenter.crop(i, start, plan.frames, speed, effect)
         return (self._device or self._corpus).crop(i, start, start + plan.frames)
 
+    def _read(self, values: np.ndarray, plan: Plan, rows: range) -> dict[str, UnreadableUtterance]:
+        """Fill `values`, and return what was replaced. UnreadableFile means that too much is missing."""
+        errors: dict[str, UnreadableUtterance] = {}
+        for row, slot in zip(values, rows, strict=True):
+            missing = None
+            for i, start in self._planner.candidates(plan, slot):
+                try:
+                    crop = self._crop(plan, slot, i, start)
+                except UnreadableUtterance as error:
+                    errors.setdefault(error.problem.id, error)
+                    missing = UnreadableFile(error.problem.reason) if error.lost else missing
+                    if missing and error.lost > self._most_lost:
+                        raise missing from None
+                    continue
+                row[:] = crop if len(crop) == plan.frames else crop[np.arange(plan.frames) % len(crop)]
+                break
+            else:
+                if missing:
+                    raise missing
+                # All speech of this speaker is damaged. NaN makes the step be skipped.
+                row[:] = self._device.nan_row if self._device else np.nan
+        return errors
+
+    def _read_patiently(self, values: np.ndarray, plan: Plan, rows: range) -> list[BadUtterance]:
+        deadline, waiting = time.monotonic() + (0 if self.outage else self._patience), False
+        while True:
+            try:
+                errors = self._read(values, plan, rows)
+                if any(error.lost for error in errors.values()):
+                    # A replacement may have been read only because the file system had just come back.
+                    errors = self._read(values, plan, rows)
+                return [error.problem for error in errors.values()]
+            except UnreadableFile as error:
+                if time.monotonic() >= deadline:
+                    raise
+                if not waiting:
+                    log.warning("waiting up to %g s for the data: %s", self._patience, error)
+                waiting = True
+                time.sleep(POLL_SECONDS)
+                pulse.beat()
+
     def load(self, plan: Plan, rows: range) -> Batch:
         if self._device:
             values = np.empty((len(rows), plan.frames), np.int64)
         else:
             values = np.empty((len(rows), plan.frames, self._dim), np.float32)
-        problems: dict[str, BadUtterance] = {}
-        for row, slot in zip(values, rows, strict=True):
-            for i, start in self._planner.candidates(plan, slot):
-                try:
-                    crop = self._crop(plan, slot, i, start)
-                except UnreadableUtterance as error:
-                    problems.setdefault(error.problem.id, error.problem)
-                    continue
-                row[:] = crop if len(crop) == plan.frames else crop[np.arange(plan.frames) % len(crop)]
-                break
-            else:
-                # Nothing of this speaker can be read. Constant features give a finite loss.
-                row[:] = self._device.silence if self._device else 0
+        try:
+            problems, outage = self._read_patiently(values, plan, rows), None
+        except UnreadableFile as error:
+            problems, outage = [], f"{OUTAGE} ({error})"
+            values.fill(np.nan)
+        self.outage = outage
         payload = [values]
         if plan.masks is not None:
             bands = plan.masks[rows]
             payload += [kept(bands[:, 0], plan.frames), kept(bands[:, 1], self._dim)]
-        return Batch(plan, tuple(payload), list(problems.values()))
+        return Batch(plan, tuple(payload), problems, outage)
 
     def batches(self, plans: Iterator[Plan], rows: range) -> Iterator[Batch]:
         """Planned and loaded ahead in a thread, whose errors are raised here in their turn."""

@@ -51,14 +51,14 @@ def choose(asked: str, corpus: Corpus, audio_bytes: int, comm: Comm) -> str:
 
 
 class DeviceFrames:
-    """All frames in one variable, with a row of zeros after them. The host keeps what is wrong with them."""
+    """All frames in one variable, with a row of NaN after them. The host keeps what is wrong with them."""
 
     def __init__(self, corpus: Corpus, comm: Comm) -> None:
         """Collective."""
         self._corpus, self._offsets = corpus, corpus.offsets
         self._holes: dict[int, np.ndarray] = {}
-        self.silence = int(self._offsets[-1])
-        self.table = tf.Variable(tf.zeros([self.silence + 1, corpus.frontend.dim]), trainable=False)
+        self.nan_row = int(self._offsets[-1])
+        self.table = tf.Variable(tf.fill([self.nan_row + 1, corpus.frontend.dim], np.nan), trainable=False)
         pending, first, unreadable = [], 0, []
         for i in with_progress(range(len(corpus)), "Loading"):
             try:

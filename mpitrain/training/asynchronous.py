@@ -73,11 +73,14 @@ class _Job:
         self.timing = TimingLog(comm, self.timers, folder.path, facts, role)
         self.problems: list[BadUtterance] = []
 
+    def _reason_to_stop(self) -> str | None:
+        return self.stop_requests.reason() or self.loader.outage
+
     def work(self) -> None:
         values = np.empty(self.layout.size, np.float32)
         Worker(
             self.comm, self.timers, self.setup.planner, self.loader, self.gradients, values,
-            self.stop_requests.reason, self.timing.report,
+            self._reason_to_stop, self.timing.report,
         ).run()  # fmt: skip
         with self.comm.together():
             pass  # Whatever ended the server's loop is raised here too.
@@ -117,7 +120,7 @@ class _Job:
         self, state: ServerState, arrays: Weights, starts: dict[int, int], ranks: RemoteWorkers | None
     ) -> None:
         def reason_to_stop() -> str | None:
-            return self.stop_requests.reason() or (ranks.stop if ranks else None)
+            return self._reason_to_stop() or (ranks.stop if ranks else None)
 
         state.resume(self.setup.state.step, arrays)
         arrays.clear()

@@ -10,7 +10,7 @@ import numpy as np
 
 from mpitrain.comm import Comm
 from mpitrain.data.bad import BadList, BadUtterance
-from mpitrain.data.loader import Batch
+from mpitrain.data.loader import OUTAGE, Batch
 from mpitrain.errors import Failure, InputError, Stopped
 from mpitrain.optim import schedules
 from mpitrain.parallel.strategy import Outcome, Strategy
@@ -50,6 +50,7 @@ class Loop:
     def __post_init__(self) -> None:
         self.config, self.state = self.setup.config, self.setup.state
         self._bad: BadList | None = None
+        self._progressed = False
         self._new_lengths = set(self.setup.planner.lengths)
 
     def run(self, batches: Iterator[Batch]) -> None:
@@ -85,6 +86,8 @@ class Loop:
             if compiles:
                 stack.enter_context(pulse.long_job())
             outcome, stop, utterances, metrics = self._work(batches, step, rate, margin)
+        self._progressed |= outcome.finite
+        self._require_progress(stop)
         state.step = step
         values = outcome._asdict() | {"lr": rate, "seconds": timers.last("step")} | metrics
         for head, settings in config.loss:
@@ -116,7 +119,9 @@ class Loop:
     def _sync(self, step: int, batch: Batch) -> str | None:
         """Check that all ranks hold the same batch. Returns the reason to stop, if any rank has one."""
         comm, reason = self.comm, self.stop_requests.reason()
-        mine = np.array([[step, batch.plan.digest(), bool(reason or batch.problems)]], np.int64)
+        mine = np.array(
+            [[step, batch.plan.digest(), bool(reason or batch.problems or batch.outage)]], np.int64
+        )
         everyone = comm.allgather_rows(mine, [1] * comm.size)
         for rank in np.flatnonzero((everyone[:, :2] != everyone[0, :2]).any(1)):
             raise Failure(
@@ -126,7 +131,12 @@ class Loop:
             )
         if not everyone[:, 2].any():
             return None
-        reasons, problems = zip(*comm.collect([reason, batch.problems]), strict=True)
+        reasons, problems, outages = zip(*comm.collect([reason, batch.problems, batch.outage]), strict=True)
+        if outage := next(filter(None, outages), None):
+            # Before the step, so that the next job takes it with the planned data.
+            self._require_progress(outage)
+            self._save(regular=False)
+            raise self._stopped(outage)
         with comm.together():
             if self._bad is not None:
                 self._bad.add([BadUtterance(*problem) for found in problems for problem in found])
@@ -145,8 +155,22 @@ class Loop:
         if not last and (stop or state.step % train.timing_every == 0):
             self.timing.report()
         if stop and not last:
-            message = f"Stopped by {stop} at step {state.step}, with a checkpoint. The same command goes on."
-            raise Stopped(message, everywhere=True)
+            raise self._stopped(stop)
+
+    def _stopped(self, reason: str) -> Stopped:
+        return Stopped(
+            f"Stopped by {reason} at step {self.state.step}, with a checkpoint. The same command goes on.",
+            everywhere=True,
+        )
+
+    def _require_progress(self, stop: str | None) -> None:
+        """Status 75 asks for a requeue, which would never end if the data is gone for good."""
+        if stop and stop.startswith(OUTAGE) and not self._progressed:
+            raise InputError(
+                f"{self.setup.corpus.path}: this job could not take a step, because of {stop}. "
+                "Restore the files, and the same command goes on.",
+                everywhere=True,
+            )
 
     def _save(self, regular: bool) -> None:
         state, train = self.state, self.config.train

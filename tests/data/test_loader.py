@@ -77,18 +77,18 @@ def test_a_bad_crop_is_replaced_by_other_speech_of_its_speaker(tmp_path, mode):
     replaced = set()
     for plan in map(planner.plan, range(1, 40)):
         batch = loader.load(plan, range(8))
-        got = loader.features(batch.payload).numpy()[:, 0, 0].astype(int) - 1
+        got = loader.features(batch.payload).numpy()[:, 0, 0] - 1
         for planned, loaded in zip(plan.utterances, got, strict=True):
             if planned == 2:
                 assert loaded in {0, 1, 3} - set(plan.utterances)
                 assert "s00-02" in [problem.id for problem in batch.problems]
                 replaced.add(loaded)
             else:
-                assert loaded == (-1 if opened.labels[planned] == 5 else planned)
+                assert np.isnan(loaded) if opened.labels[planned] == 5 else loaded == planned
     assert len(replaced) > 1
 
 
-def test_a_passing_error_is_retried_and_a_vanished_file_is_named(tmp_path, monkeypatch):
+def test_a_passing_error_is_retried(tmp_path, monkeypatch):
     _, planner, loader = sets.loader(sets.stored(tmp_path, sets.matrices()), data={"residency": "stream"})
     plan, read, calls = planner.plan(1), corpus.read_matrix, itertools.count(1)
     expected = loader.load(plan, range(8)).payload[0]
@@ -101,9 +101,6 @@ def test_a_passing_error_is_retried_and_a_vanished_file_is_named(tmp_path, monke
     monkeypatch.setattr(corpus, "read_matrix", flaky)
     batch = loader.load(plan, range(8))
     assert not batch.problems and np.array_equal(batch.payload[0], expected)
-    monkeypatch.setattr(corpus, "read_matrix", read)
-    (tmp_path / "feats.ark").unlink()
-    assert "feats.ark: No such file" in loader.load(plan, range(1)).problems[0].reason
 
 
 def test_auto_chooses_by_size_and_what_does_not_fit_is_refused(tmp_path, monkeypatch, caplog):
