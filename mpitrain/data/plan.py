@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mpitrain.config.schema import Config
+from mpitrain.config.schema import BatchConfig, Config
 from mpitrain.data.bad import BadUtterance
 from mpitrain.data.corpus import Corpus
 from mpitrain.data.effects import draw_effects, draw_masks
@@ -55,6 +55,25 @@ class Plan:
         return int.from_bytes(digest.digest(), "little", signed=True)
 
 
+def require_frames(batch: BatchConfig, min_frames: int) -> tuple[int, int]:
+    """Returns the shortest and the longest crop length."""
+    low, high = batch.frames if isinstance(batch.frames, tuple) else (batch.frames, batch.frames)
+    if low < min_frames:
+        raise InputError(f"batch.frames: the network needs {min_frames} frames, not {low}. Raise it.")
+    return low, high
+
+
+def require_speakers(batch: BatchConfig, found: int, place: str, hint: str = "") -> None:
+    size, each = batch.size, batch.per_speaker
+    if found < 2:
+        raise InputError(f"{place}. Training needs at least two.{hint}")
+    if each and found < size // each:
+        raise InputError(
+            f"{place}, but a batch needs {size // each} (batch.size {size} / batch.per_speaker {each}). "
+            f"Lower batch.size to {found * each}, raise batch.per_speaker, or set it to null."
+        )
+
+
 class Planner:
     def __init__(self, corpus: Corpus, config: Config, min_frames: int) -> None:
         self._corpus, self._seed, self._batch, self._augment = (
@@ -63,10 +82,7 @@ class Planner:
             config.batch,
             config.augment,
         )
-        frames = config.batch.frames
-        low, high = frames if isinstance(frames, tuple) else (frames, frames)
-        if low < min_frames:
-            raise InputError(f"batch.frames: the network needs {min_frames} frames, not {low}. Raise it.")
+        low, high = require_frames(config.batch, min_frames)
         self.lengths: list[int] = sorted({round(x) for x in np.linspace(low, high, MAX_LENGTHS).tolist()})
         self._speeds = np.array([1.0, *config.augment.other_speeds])
         prefixes = ["", *(f"sp{speed:g}-" for speed in config.augment.other_speeds)]
@@ -86,23 +102,10 @@ class Planner:
         self._counts = np.bincount(labels, minlength=len(corpus.speakers))
         self._firsts = np.cumsum(self._counts) - self._counts
         self._present = np.flatnonzero(self._counts)
-        self._require_speakers()
-
-    def _require_speakers(self) -> None:
-        size, each, found = self._batch.size, self._batch.per_speaker, len(self._present)
-        place = f"{self._corpus.path}: {found} of its {len(self._counts)} speakers have usable utterances"
-        if found < 2:
-            hint = (
-                f" The first unusable one is {self.skipped[0].id!r}: {self.skipped[0].reason}"
-                if self.skipped
-                else ""
-            )
-            raise InputError(f"{place}. Training needs at least two.{hint}")
-        if each and found < size // each:
-            raise InputError(
-                f"{place}, but a batch needs {size // each} (batch.size {size} / batch.per_speaker {each}). "
-                f"Lower batch.size to {found * each}, raise batch.per_speaker, or set it to null."
-            )
+        found = len(self._present)
+        place = f"{corpus.path}: {found} of its {len(self._counts)} speakers have usable utterances"
+        hint = "".join(f" The first unusable one is {bad.id!r}: {bad.reason}" for bad in self.skipped[:1])
+        require_speakers(config.batch, found, place, hint)
 
     def utterances_of(self, speaker: int) -> np.ndarray:
         """The usable ones, ascending."""

@@ -118,6 +118,20 @@ class KerasDefinition:
             f"model.name: {self._name} must map [batch, frames, {self._bins}] to [batch, dim]: {problem}"
         )
 
+    def ignored(self) -> list[str]:
+        """Warnings of what `Model.fit` would apply, and our step does not."""
+        with keras.StatelessScope(collect_losses=True) as scope:
+            self._model(tf.zeros([2, self.context, self._bins]), training=True)
+        variables = self._model.variables
+        parts = {
+            "weight regularisers are ignored. Use optim.weight_decay": any(v.regularizer for v in variables),
+            "activity regularisers and add_loss terms are ignored. Remove them": scope.losses,
+            "weight constraints are ignored. Apply them in the layer's `call`": any(
+                v.constraint for v in variables
+            ),
+        }
+        return [f"{self._name}: its {warning}." for warning, present in parts.items() if present]
+
     @staticmethod
     def _slot(number: int, variable: Any) -> Slot:
         # Numbered, because Keras's own names depend on what else the process has built.

@@ -1,6 +1,7 @@
 """A network from features to embeddings, chosen by its config. It holds no weights."""
 
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import tensorflow as tf
 from tensorflow import Tensor
@@ -28,10 +29,16 @@ class _Survey(Layers):
     def __init__(self) -> None:
         super().__init__({})
         self.slots: dict[str, Slot] = {}
+        self.pooled_norms: list[str] = []
 
     def weight(self, slot: Slot) -> Tensor:
         self.slots[slot.name] = slot
         return tf.zeros(slot.shape)
+
+    def norm(self, name: str, x: Tensor, **steps: Any) -> Tensor:
+        if x.shape.rank == 2:
+            self.pooled_norms.append(name)
+        return super().norm(name, x, **steps)
 
 
 class Network:
@@ -51,6 +58,10 @@ class Network:
         survey = _Survey()
         self.dim = int(self.apply(survey, tf.zeros([2, self.context, bins])).shape[1])
         self.layout = Layout(survey.slots.values())
+        self.pooled_norms = survey.pooled_norms
+        """The names of the batch norms that see one value for each segment."""
+        self.ignored = self._custom.ignored() if self._custom else []
+        """A warning for each part of a user's network that training does not apply."""
 
     def initial_weights(self, seed: int) -> Weights:
         weights = {slot.name: slot.initial(seed) for slot in self.layout.slots}

@@ -68,8 +68,13 @@ class TrainingLayers(Layers):
         channels = x.shape[-1]
         scale, shift = self.affine(name, channels) if affine else (tf.ones(channels), tf.zeros(channels))
         if x.shape.rank == 2:
+            if (bias := steps.get("rectified_with")) is not None:
+                x = tf.nn.relu(x + bias)
             mean, variance = row_moments(self.exchange, x, None, self.row_weights)
             y = (x - mean) * (scale * tf.math.rsqrt(variance + NORM_EPSILON)) + shift
+            if (residual := steps.get("residual")) is not None:
+                y += residual
+            y = tf.nn.relu(y) if steps.get("relu") else y
         else:
             y, mean, variance = normalise_frames(
                 self.exchange,

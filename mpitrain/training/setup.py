@@ -23,7 +23,7 @@ from mpitrain.pulse import pulse
 from mpitrain.runtime import has_fast_bfloat16
 from mpitrain.scoring.dplda import BaseScorer
 from mpitrain.scoring.embeddings import read_embeddings
-from mpitrain.training import agreement, resume
+from mpitrain.training import agreement, preflight, resume
 from mpitrain.training.dev_check import DevCheck
 from mpitrain.training.piggyback import vectors_for
 from mpitrain.training.start import ANCHOR, starting_arrays
@@ -107,6 +107,9 @@ def set_up(
     pinned = init.frontend if init else None
     if earlier and resuming and config.train.init:
         pinned = FrontEnd.from_json(earlier.frontend, config.run_dir)
+    with comm.together(), pulse.long_job():
+        if comm.rank == 0 and not resuming:
+            preflight.check_inputs(config, init)
     corpus = open_corpus(
         config.data.train,
         config.data,
@@ -155,6 +158,7 @@ def set_up(
 
     head_dim = comm.share(len(arrays.get("dplda.c", ())))
     heads = Layout(head_slots(config.loss, network.dim, head_dim, len(classes), vectors is not None))
+    preflight.warn_of_settings(config, network, heads)
     anchors = {name.removeprefix(ANCHOR): array for name, array in fixed.items() if name.startswith(ANCHOR)}
     objective = Objective(config.loss, heads, frozen_groups(config.optim), anchors, base_system(vectors))
     embedder = Embedder(network, network.layout.unpack(np.zeros(network.layout.size, np.float32)))

@@ -40,6 +40,15 @@ def starting_arrays(
     return arrays
 
 
+def require_same_network(config: Config, network: Network, init: StoredModel) -> None:
+    if any(np.shape(init.weights.get(slot.name, [])) != slot.shape for slot in network.layout.slots):
+        theirs = ", ".join(f"{key}: {value}" for key, value in init.model.model_dump().items())
+        raise InputError(
+            f"train.init: the network of {config.train.init} ({theirs}) is not this config's. "
+            "Give `model` those values."
+        )
+
+
 def _from_model(
     config: Config, fresh: Weights, classes: list[str], init: StoredModel, with_dplda: bool
 ) -> Weights:
@@ -50,13 +59,7 @@ def _from_model(
         fits = all(name in init.weights and init.weights[name].shape == fresh[name].shape for name in names)
         return {name: init.weights[name] for name in names} if fits else None
 
-    taken = matching("frames.", "segment.")
-    if taken is None:
-        theirs = ", ".join(f"{key}: {value}" for key, value in init.model.model_dump().items())
-        raise InputError(
-            f"train.init: the network of {config.train.init} ({theirs}) is not this config's. "
-            "Give `model` those values."
-        )
+    taken = {name: init.weights[name] for name in fresh if name.startswith(("frames.", "segment."))}
     notes = [f"the network ({sum(array.size for array in taken.values()):,} values)"]
     if config.loss.dplda.weight and with_dplda:
         head = matching("dplda.")

@@ -12,7 +12,7 @@ from mpitrain.parallel.watchdog import Watchdog
 from mpitrain.parameters import Weights
 from mpitrain.pulse import pulse
 from mpitrain.runtime import default_threads, start_tensorflow
-from mpitrain.training import agreement, resume
+from mpitrain.training import agreement, averaging, resume
 from mpitrain.training.cluster import find_cluster
 from mpitrain.training.folder import RunFolder
 from mpitrain.training.state import RunState
@@ -99,6 +99,11 @@ def train(config: Config, comm: Comm, simulated: bool = False) -> None:
         if at_end and comm.share(comm.rank == 0 and folder.is_done(config, state.step)):
             log.info("%s is done, at step %d. Nothing has changed.", run_dir, state.step)
             return
+        if earlier and state.step and config.train.final == "average":
+            on_disk = comm.share(None if comm.rank else folder.checkpoints.steps())
+            averaging.adopt_checkpoints(state, earlier, config, on_disk, bool(at_end))
+        if not state.step:
+            averaging.warn_if_alone(config, setup.steps)
         if cluster:
             train_asynchronously(setup, comm, folder, stop_requests, arrays, cluster)
         elif config.sampling.kind == "importance":

@@ -6,8 +6,10 @@ import tensorflow as tf
 
 from mpitrain.config.schema import ModelConfig
 from mpitrain.models import convolution, kernels
+from mpitrain.models.batch_norm import Exchange
 from mpitrain.models.forward import TrainingPass
 from mpitrain.models.network import Network
+from mpitrain.models.training_layers import TrainingLayers
 from tests.models.plain import PlainLayers
 
 BINS = 16
@@ -172,3 +174,12 @@ def test_constant_features_give_a_finite_gradient(level, pooling):
     embeddings, found = tuned(network, weights, np.full_like(features, level), slopes)
     assert np.isfinite(embeddings).all()
     assert np.isfinite(np.square(network.layout.pack(found)).sum())
+
+
+@pytest.mark.parametrize("shape", [(6, 4), (5, 6, 4), (6, 5, 3, 4)])
+def test_batch_norm_takes_every_step_at_every_rank(shape):
+    random = np.random.default_rng(0)
+    x, residual, bias = (tf.constant(random.normal(size=s), "float32") for s in (shape, shape, [4]))
+    layers = TrainingLayers({}, tf.float32, Exchange(None), (), None, tf.constant(0))
+    found = layers.norm("segment.norm", x, affine=False, rectified_with=bias, residual=residual, relu=True)
+    np.testing.assert_allclose(found, tf.nn.relu(standardise(tf.nn.relu(x + bias)) + residual), atol=1e-5)

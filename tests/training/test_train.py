@@ -67,6 +67,21 @@ def test_the_model_is_the_last_the_best_or_the_average(here):
         assert np.array_equal(weights["dplda.P"], arrays(here / "run", step)["dplda.P"])
 
 
+def test_a_finished_run_averages_the_checkpoints_that_it_kept_or_refuses(here, caplog):
+    settings = ["train.checkpoint_every=2", "data.dev=null"]
+    train(*settings)
+    found = train(*settings, "train.final=average").weights["segment.1.kernel"]
+    expected = sum(arrays(here / "run", step)["segment.1.kernel"] for step in (6, 8, 10)) / 3
+    np.testing.assert_allclose(found, expected, atol=1e-6)
+    assert "only 3 checkpoints" in caplog.text
+
+    settings += ["run_dir=one", "train.keep_checkpoints=1", "train.steps=3", "train.checkpoint_every=9"]
+    train(*settings)
+    with pytest.raises(InputError, match="only the checkpoint of step 3"):
+        train(*settings, "train.final=average")
+    assert (here / "one/done").exists()
+
+
 def test_a_checkpoint_passes_between_the_strategies(here):
     settings = ["optim.name=adamw", "optim.lr=0.001", "optim.schedule_steps=6"]
     expected = train(*settings, "train.steps=6", "run_dir=whole").weights
