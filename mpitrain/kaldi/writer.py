@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Iterable
 from contextlib import ExitStack, redirect_stderr
 from pathlib import Path
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -70,11 +70,12 @@ class ArchiveWriter:
 
     def write(self, key: str, array: np.ndarray) -> Location:
         location, array = self._begin(key), np.asarray(array, np.float32)
+        file = SimpleNamespace(mode="wb", write=self._ark.write)  # kaldi-io insists on this very mode.
         if array.ndim == 1:
-            _kaldi_io().write_vec_flt(self._ark, array)
+            _kaldi_io().write_vec_flt(file, array)
         else:
             # Kaldi cannot read a matrix that is empty in only one direction.
-            _kaldi_io().write_mat(self._ark, array if array.size else array.reshape(0, 0))
+            _kaldi_io().write_mat(file, array if array.size else array.reshape(0, 0))
         return self._list(key, location)
 
     def write_rows(self, key: str, blocks: Iterable[np.ndarray]) -> Location:
