@@ -4,19 +4,8 @@ import argparse
 import logging
 from pathlib import Path
 
-import numpy as np
-
-from mpitrain.cli.scoring_options import prepare_output, probability
-from mpitrain.scoring.calibration import (
-    protect_other_file,
-    read_calibration,
-    train_calibration,
-    write_calibration,
-)
-from mpitrain.scoring.evaluation import evaluate
-from mpitrain.scoring.metrics import Cost
-from mpitrain.scoring.origin import read_origin
-from mpitrain.scoring.trials import read_scores, read_trials, write_scores
+from mpitrain.cli.scoring_options import probability
+from mpitrain.scoring.calibration import apply_to_files, calibrate_files
 
 log = logging.getLogger(__name__)
 
@@ -32,21 +21,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    trials = read_trials(args.trials)
-    scores = np.column_stack([read_scores(path, trials) for path in args.scores])
-    prepare_output(args.out, [args.trials, args.apply, *args.scores])
-    origins = [read_origin(path) for path in args.scores]
     if args.apply:
-        write_scores(args.out, trials, read_calibration(args.apply, origins)(scores))
-        log.info("Wrote %s scores: %s", f"{len(trials):,}", args.out)
+        count = apply_to_files(args.apply, args.trials, args.out, args.scores)
+        log.info("Wrote %s scores: %s", f"{count:,}", args.out)
         return
-    protect_other_file(args.out)
-    calibration = train_calibration(scores, trials.targets(), args.p_target)
-    write_calibration(args.out, calibration, args.p_target, origins)
-    result = evaluate(calibration(scores), trials.targets(), [Cost(args.p_target)])
-    if result["eer"] == 0:
-        log.warning("these trials hold no errors to learn from, so the scale is a guess. Use harder trials.")
+    calibration, cllr = calibrate_files(args.trials, args.out, args.scores, args.p_target)
     terms = " ".join(f"{w:+.4g}·s{i}" for i, w in enumerate(calibration.weights, start=1))
-    log.info(
-        "llr = %.4g %s; Cllr on these trials %.4f: %s", calibration.offset, terms, result["cllr"], args.out
-    )
+    log.info("llr = %.4g %s; Cllr on these trials %.4f: %s", calibration.offset, terms, cllr, args.out)

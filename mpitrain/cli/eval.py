@@ -13,7 +13,7 @@ from mpitrain.pulse import pulse
 from mpitrain.scoring.embeddings import Embeddings
 from mpitrain.scoring.evaluation import evaluate
 from mpitrain.scoring.speakers import trial_speakers
-from mpitrain.scoring.trials import read_trials, write_scores
+from mpitrain.scoring.trials import claim_scores, read_trials, write_scores
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +59,9 @@ def run(args: argparse.Namespace) -> None:
             needed = needed_utterances(system, trials, data.ids, args.data).tolist()
             speakers = trial_speakers(trials, args.utt2spk, args.data)
             if args.scores:
-                options.prepare_output(args.scores, [trials.path, *data.files, *options.system_files(args)])
+                args.scores = claim_scores(
+                    args.scores, [trials.path, *data.files, *options.system_files(args)]
+                )
     in_run = find_model(args.model) != args.model
     with Watchdog(
         comm, args.model / "eval" if in_run and os.access(args.model, os.W_OK) else None, args.timeout
@@ -79,7 +81,7 @@ def run(args: argparse.Namespace) -> None:
                 result = evaluate(scores, targets, options.costs_from(args), speakers)
                 result["method"] = system.method.name
                 if args.scores:
-                    write_scores(args.scores, trials, scores)
+                    write_scores(args.scores, trials, scores, system.origin)
                 if in_run:
                     names = [data.speakers[i] if data.speakers else "unknown" for i in needed]
                     stem = args.model / "eval" / _result_name(args, system.method.name)

@@ -4,9 +4,9 @@ import argparse
 import logging
 from pathlib import Path
 
-from mpitrain.cli.scoring_options import add_system_options, prepare_output, system_files, system_from
+from mpitrain.cli.scoring_options import add_system_options, system_files, system_from
 from mpitrain.scoring.embeddings import read_embeddings
-from mpitrain.scoring.trials import read_trials, write_scores
+from mpitrain.scoring.trials import claim_scores, read_trials, write_scores
 
 log = logging.getLogger(__name__)
 
@@ -22,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    out = claim_scores(args.scores, [args.embeddings, args.trials, *system_files(args)])
     if args.model:
         from mpitrain.inference.folder import read_model
 
@@ -30,7 +31,6 @@ def run(args: argparse.Namespace) -> None:
     else:
         system = system_from(args, None, "cosine", args.embeddings)
     trials = read_trials(args.trials)
-    prepare_output(args.scores, [args.embeddings, args.trials, *system_files(args)])
     embeddings = read_embeddings(args.embeddings, allow_commands=args.allow_commands)
-    write_scores(args.scores, trials, system.score(trials, embeddings), system.origin)
+    write_scores(out, trials, system.score(trials, embeddings), system.origin)
     log.info("Scored %s trials by %s: %s", f"{len(trials):,}", system.method.name, args.scores)

@@ -3,22 +3,16 @@
 import argparse
 import json
 import math
-from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from mpitrain.errors import InputError
-from mpitrain.scoring.calibration import read_calibration
-from mpitrain.scoring.embeddings import models_of, read_embeddings, vector_files
-from mpitrain.scoring.enrolment import Enrolment
 from mpitrain.scoring.evaluation import format_metrics
 from mpitrain.scoring.metrics import Cost
 from mpitrain.scoring.origin import Weights
-from mpitrain.scoring.system import DEFAULT_TOP, METHODS, System, choose_method
+from mpitrain.scoring.system import DEFAULT_TOP, METHODS, System, SystemOptions
 
 DEFAULT_PRIORS = (0.01, 0.05, 0.001)
-ARCHIVE_SUFFIXES = (".ark", ".scp", ".npz")
 
 
 def probability(text: str) -> float:
@@ -67,6 +61,7 @@ def add_system_options(parser: argparse.ArgumentParser) -> None:
         "--base-vectors",
         type=Path,
         action="append",
+        default=[],
         metavar="EMBEDDINGS",
         help="for a piggyback model, the other system's vectors; may be repeated",
     )
@@ -76,31 +71,12 @@ def add_system_options(parser: argparse.ArgumentParser) -> None:
 def system_from(
     args: argparse.Namespace, weights: Weights | None, default_method: str, vectors: Path | None = None
 ) -> System:
-    archives = [path for path in args.enrol if path.suffix in ARCHIVE_SUFFIXES]
-    listings = [path for path in args.enrol if path not in archives]
-    if len(listings) > 1:
-        raise InputError("--enrol: two lists are given. Join them, or name the archive .ark, .scp or .npz.")
-    if args.cohort_top is not None and (args.cohort_top < 2 or not args.cohort):
-        raise InputError(
-            "--cohort-top: it needs --cohort, and at least 2 scores. Correct it or leave it out."
-        )
-    method = choose_method(
-        args.method, weights, default_method, args.backend, models_of(vectors, *archives, args.cohort)
-    )
-    enrol, cohort, base = (
-        read_embeddings(*paths, allow_commands=args.allow_commands) if paths else None
-        for paths in (archives, args.cohort and [args.cohort], args.base_vectors)
-    )
-    enrolment = Enrolment(enrol, listings[0] if listings else None)
-    system = System(method, enrolment, cohort, args.cohort_top or DEFAULT_TOP, None, base)
-    return replace(
-        system, calibration=args.calibration and read_calibration(args.calibration, [system.origin])
-    )
+    options = SystemOptions(*(getattr(args, field.name) for field in fields(SystemOptions)))
+    return options.load(weights, default_method, vectors)
 
 
 def system_files(args: argparse.Namespace) -> list[Path | None]:
-    vectors = filter(None, [args.cohort, *args.enrol, *(args.base_vectors or [])])
-    return [args.backend, args.calibration, *(file for path in vectors for file in vector_files(path))]
+    return [args.model, args.backend, args.cohort, args.calibration, *args.enrol, *args.base_vectors]
 
 
 def add_metric_options(parser: argparse.ArgumentParser) -> None:
@@ -124,14 +100,3 @@ def costs_from(args: argparse.Namespace) -> list[Cost]:
 
 def print_metrics(args: argparse.Namespace, result: dict[str, Any]) -> None:
     print(json.dumps(result) if args.json else format_metrics(result))
-
-
-def prepare_output(path: Path, inputs: Iterable[Path | None]) -> None:
-    """Refuse, before any work, a result that would take the place of an input or a folder."""
-    if path.is_dir():
-        raise InputError(f"{path}: this is a folder. Give the path of a file.")
-    if path.exists() and not path.is_file():
-        raise InputError(f"{path}: this is a device or a pipe. Give the path of a file.")
-    if path.exists() and any(other and other.exists() and path.samefile(other) for other in inputs):
-        raise InputError(f"{path}: this is also an input, and would be overwritten. Use another path.")
-    path.parent.mkdir(parents=True, exist_ok=True)

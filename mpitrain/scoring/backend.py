@@ -2,6 +2,7 @@
 
 import json
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -11,6 +12,9 @@ from mpitrain.errors import InputError
 from mpitrain.files import write_atomically
 from mpitrain.kaldi.archive import Location, read_matrix, read_vector
 from mpitrain.kaldi.plda_file import read_plda, write_plda
+from mpitrain.output import begins, claim_folder
+from mpitrain.scoring.embeddings import models_of, read_embeddings
+from mpitrain.scoring.origin import common_model
 from mpitrain.scoring.pairs import BLOCK, Factors, unit
 from mpitrain.scoring.plda import Plda, Scatter, adapt_plda, diagonalise, train_plda
 from mpitrain.scoring.records import read_record
@@ -19,6 +23,8 @@ log = logging.getLogger(__name__)
 
 FORMAT = 1
 DEFAULT_LDA_DIM = 150
+ADAPT_SHARES = (0.75, 0.25)
+FILES = ("backend.json", "mean.vec", "transform.mat", "plda")
 
 
 @dataclass(frozen=True)
@@ -85,7 +91,7 @@ def train_backend(
             log.warning(
                 "LDA keeps %d dimensions, not %d: %d speakers span no more.", speakers - 1, wanted, speakers
             )
-        # A prior worth one vector a dimension vanishes beside a large set, and keeps a small one invertible.
+        # The shrinkage keeps the covariance of a small set invertible, and is negligible for a large one.
         lda = diagonalise(between, scatter.shrunk_within(dim))[0][: min(wanted, speakers - 1)].T
     if length_norm and lda.shape[1] == 1:
         log.warning("Length normalisation is left out: in one dimension it would keep only the sign.")
@@ -112,13 +118,46 @@ def adapt_backend(
     return replace(backend, reduce=reduce, plda=plda, variance=vectors.var(axis=0, dtype=np.float64))
 
 
+def train_from_files(
+    embeddings_file: Path,
+    utt2spk: Path,
+    folder: Path,
+    *,
+    lda_dim: int | None,
+    length_norm: bool,
+    adapt_file: Path | None,
+    adapt_shares: Sequence[float] | None,
+    allow_commands: bool,
+) -> tuple[Backend, np.ndarray]:
+    """Train a backend and publish it in `folder`. Returns it, and the speakers of its training vectors."""
+    if (lda_dim or 0) < 0:
+        raise InputError("--lda-dim: it is negative. Give a dimension, or 0 for no LDA.")
+    if adapt_shares and not (adapt_file and all(0 <= share <= 1 for share in adapt_shares)):
+        raise InputError("--adapt-shares: they need --adapt, and must be from 0 to 1. Correct the options.")
+    output = claim_folder(folder, dict.fromkeys(FILES, _is_ours), [embeddings_file, utt2spk, adapt_file])
+    model = common_model(models_of(embeddings_file, adapt_file))
+    embeddings = read_embeddings(embeddings_file, allow_commands=allow_commands)
+    domain = read_embeddings(adapt_file, allow_commands=allow_commands) if adapt_file else None
+    if domain:
+        domain.require_dim(embeddings.dim, embeddings.place)
+    vectors, labels = embeddings.labelled(utt2spk)
+    backend = replace(train_backend(vectors, labels, str(utt2spk), lda_dim, length_norm), model=model)
+    if domain:
+        backend = adapt_backend(backend, domain.vectors, *(adapt_shares or ADAPT_SHARES))
+    with output.publishing() as scratch:
+        write_backend(scratch, backend)
+    return backend, labels
+
+
+def _is_ours(path: Path) -> bool:
+    """A Kaldi recipe writes the same files, but no backend.json."""
+    return begins(r'\{"format": \d+, "length_norm"')(path.with_name("backend.json"))
+
+
 def write_backend(folder: Path, backend: Backend) -> None:
     def text(rows: np.ndarray) -> str:
         return " [ " + "\n  ".join(" ".join(f"{value:.9g}" for value in row) for row in rows) + " ]\n"
 
-    folder.mkdir(parents=True, exist_ok=True)
-    # `plda` goes first and comes back last, so that a crash cannot leave a mixture of two backends.
-    (folder / "plda").unlink(missing_ok=True)
     reduce, plda = backend.reduce, backend.plda
     write_atomically(folder / "mean.vec", text(reduce.mean[None]))
     write_atomically(folder / "transform.mat", text(np.column_stack([reduce.lda.T, reduce.offset])))

@@ -1,6 +1,7 @@
 """An affine map from the scores of one or more systems to a log-likelihood ratio."""
 
 import json
+import logging
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,18 +11,29 @@ import numpy as np
 
 from mpitrain.errors import InputError
 from mpitrain.files import write_atomically
-from mpitrain.scoring.origin import Origin, require_same_system
+from mpitrain.output import begins, claim_file, is_ours
+from mpitrain.scoring.evaluation import evaluate
+from mpitrain.scoring.metrics import Cost
+from mpitrain.scoring.origin import Origin, digest, read_origin, require_same_system
 from mpitrain.scoring.records import read_record
+from mpitrain.scoring.trials import Trials, claim_scores, is_scores, read_scores, read_trials, write_scores
+
+log = logging.getLogger(__name__)
 
 FORMAT = 1
+is_calibration = begins(r'\{\s*"format": \d+,\s*"weights"')
 RIDGE = 1e-7
-"""On the weights of standardised scores: keeps them finite for separable classes and equal systems."""
+"""An L2 penalty, which keeps the weights finite if the classes are separable or two systems are equal."""
 
 
 @dataclass(frozen=True)
 class Calibration:
     weights: np.ndarray
     offset: float
+
+    @property
+    def digest(self) -> str:
+        return digest([self.weights, self.offset])
 
     def __call__(self, scores: np.ndarray) -> np.ndarray:
         """[trials, systems] → [trials]"""
@@ -56,20 +68,6 @@ def train_calibration(scores: np.ndarray, targets: np.ndarray, p_target: float) 
     return Calibration(weights, float(w[-1] - weights @ centre))
 
 
-def write_calibration(
-    path: Path, calibration: Calibration, p_target: float, origins: Sequence[Origin]
-) -> None:
-    weights, offset = calibration.weights.tolist(), calibration.offset
-    record = {
-        "format": FORMAT,
-        "weights": weights,
-        "offset": offset,
-        "p_target": p_target,
-        "origins": origins,
-    }
-    write_atomically(path, json.dumps(record, indent=2) + "\n")
-
-
 def read_calibration(path: Path, origins: Sequence[Origin] = ({},)) -> Calibration:
     """A calibration for the scores of these systems, in this order."""
     with read_record(path, FORMAT, "a calibration") as record:
@@ -87,9 +85,35 @@ def read_calibration(path: Path, origins: Sequence[Origin] = ({},)) -> Calibrati
     return calibration
 
 
-def protect_other_file(path: Path) -> None:
-    """With OUT left out of `calibrate TRIALS OUT SCORES...`, the first score file would be taken for it."""
-    if path.exists():
-        with open(path, "rb") as file:
-            if file.read(1) not in (b"", b"{"):
-                raise InputError(f"{path}: it exists and is no calibration. Give OUT before the score files.")
+def _read_systems(score_files: Sequence[Path], trials: Trials) -> tuple[np.ndarray, list[Origin]]:
+    scores = np.column_stack([read_scores(path, trials) for path in score_files])
+    return scores, [read_origin(path) for path in score_files]
+
+
+def calibrate_files(
+    trial_file: Path, out: Path, score_files: Sequence[Path], p_target: float
+) -> tuple[Calibration, float]:
+    """Train a calibration and write it to `out`. Returns it, and its Cllr on these trials."""
+    if is_ours(out, is_scores):
+        raise InputError(f"{out}: it is a score file, not a calibration. Give OUT before the score files.")
+    out = claim_file(out, "a calibration", is_calibration, [trial_file, *score_files])
+    trials = read_trials(trial_file)
+    scores, origins = _read_systems(score_files, trials)
+    calibration = train_calibration(scores, trials.targets(), p_target)
+    weights, offset = calibration.weights.tolist(), calibration.offset
+    record = {"format": FORMAT, "weights": weights, "offset": offset, "p_target": p_target}
+    write_atomically(out, json.dumps(record | {"origins": origins}, indent=2) + "\n")
+    result = evaluate(calibration(scores), trials.targets(), [Cost(p_target)])
+    if result["eer"] == 0:
+        log.warning("these trials hold no errors to learn from, so the scale is a guess. Use harder trials.")
+    return calibration, result["cllr"]
+
+
+def apply_to_files(path: Path, trial_file: Path, out: Path, score_files: Sequence[Path]) -> int:
+    """Write the scores that the calibration in `path` gives to `out`, and return their number."""
+    out = claim_scores(out, [path, trial_file, *score_files])
+    trials = read_trials(trial_file)
+    scores, origins = _read_systems(score_files, trials)
+    calibration = read_calibration(path, origins)
+    write_scores(out, trials, calibration(scores), {**origins[0], "calibration": calibration.digest})
+    return len(trials)

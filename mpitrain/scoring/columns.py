@@ -14,13 +14,18 @@ from mpitrain.kaldi.tables import lines_of, read_blocks
 from mpitrain.pulse import pulse
 
 TITLE_LINES = 10
-"""A header is looked for in so many lines."""
+"""The number of lines that are searched for a header."""
 HEADINGS = {
-    "enrol": r"model(id)?|enroll?(ment)?(id|utt|file)?",
-    "test": r"segment(id)?|test(id|utt|file)?",
-    "label": r"target(type)?|label|istarget|key",
-    "score": r"llr|score",
+    "enrol": r"model(id)?|enroll?(ment)?(id|utt|file|path)?",
+    "test": r"segment(id)?|(test|eval(uation)?)(utt|file|path|segment)?(id)?",
+    "utterances": r"enroll?(ment)?fileid[s1]?",
+    "side": r"side|channel",
+    "label": r"target(type)?|label|istarget|key|trialstatus",
+    "score": r"llr|scores?",
 }
+"""What a column holds → its headings, in lower case and without separators."""
+NUMBERED_HEADINGS = {"enrol": r"[a-z]+1|reffile", "test": r"[a-z]+2|comfile"}
+"""`utt1` and `utt2` could be ids, so they are headings only beside `label` or `score`."""
 
 Header = dict[str, int] | None
 """The positions of the columns that a header names, if there is one."""
@@ -39,7 +44,7 @@ def _data_lines(first: int, text: str) -> Iterator[tuple[int, str]]:
 
 
 def _open(path: Path) -> tuple[Header, str | None, int, Iterator[tuple[int, str]]]:
-    """The header, the separator (None is white space), the first line's width, and the runs of data."""
+    """The header, the separator (None is white space), the first line's width, and the remaining text."""
     runs = read_blocks(path)
     for first, text in runs:
         head = list(islice(_data_lines(first, text), TITLE_LINES))
@@ -75,13 +80,14 @@ def _holds_data(text: str) -> bool:
 
 
 def _header(fields: list[str]) -> Header:
+    words = [re.sub(r"[\s_#-]", "", field.lower()) for field in fields]
     found: dict[str, int] = {}
-    for position, field in enumerate(fields):
-        for name, pattern in HEADINGS.items():
-            if re.fullmatch(pattern, re.sub(r"[\s_-]", "", field.lower())):
+    for headings in HEADINGS, NUMBERED_HEADINGS if {"label", "score"} & {*words} else {}:
+        for (position, word), (name, pattern) in product(enumerate(words), headings.items()):
+            if re.fullmatch(pattern, word):
                 found.setdefault(name, position)
-    is_trial = any(re.fullmatch(r"nontarget|[-+]?[.\d]+", field) for field in fields)
-    return found if {"enrol", "test"} <= found.keys() and not is_trial else None
+    is_trial = any(re.fullmatch(r"nontarget|[-+]?\.?\d[.\d]*", field) for field in fields)
+    return found if "enrol" in found and found.keys() & {"test", "utterances"} and not is_trial else None
 
 
 def _separator(text: str) -> str | None:
@@ -121,7 +127,7 @@ def _blocks(
 
 
 def _plain_block(first: int, text: str, width: int) -> Block | None:
-    """The usual case, in one split. The marks between lines show whether each had `width` fields."""
+    """The fast path: split all lines at once, with a NUL after each to check that it has `width` fields."""
     if any(character in text for character in '"#`'):
         return None
     count, fields = text.count("\n") + 1, text.replace("\n", " \0 ").split()

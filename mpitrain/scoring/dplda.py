@@ -15,7 +15,7 @@ from mpitrain.scoring.plda import Plda
 
 NORM_EPSILON = 1e-5
 CALIBRATION_SPEAKERS, CALIBRATION_VECTORS = 200, 5
-"""The base vectors' cosine is scaled on all pairs of so many vectors of so many speakers."""
+"""The size of the sample on whose pairs the cosine of the base vectors is calibrated."""
 
 
 def from_two_covariance(mean: np.ndarray, between: np.ndarray, within: np.ndarray) -> dict[str, np.ndarray]:

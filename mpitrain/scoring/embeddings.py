@@ -1,5 +1,6 @@
 """Embeddings by id, from a Kaldi archive or a NumPy file."""
 
+import json
 import logging
 import os
 import re
@@ -16,11 +17,12 @@ from mpitrain.errors import InputError
 from mpitrain.kaldi.archive import read_vectors
 from mpitrain.kaldi.locations import parse_location
 from mpitrain.kaldi.tables import read_blocks, read_table
-from mpitrain.scoring.ids import numbered
+from mpitrain.scoring.ids import and_more, numbered
 from mpitrain.scoring.origin import common_model, read_origin
 
 log = logging.getLogger(__name__)
 
+FORMATS = "Give a Kaldi .ark or .scp, or an .npz with `ids` [n] and `embeddings` [n, dim] or an array per id."
 SCP_ENTRY = re.compile(r"^\s*\S+[ \t]+([^\[\n]*(?=:\d)|[^\[\s].*)", re.MULTILINE)
 """What follows the id, less the offset, so that the entries of one archive are equal."""
 
@@ -48,7 +50,7 @@ class Embeddings:
 
     def rows(self, ids: Sequence[str], needed_by: object) -> np.ndarray:
         if missing := [name for name in ids if name not in self.index]:
-            more = f" (and {len(missing) - 1} more)" if len(missing) > 1 else ""
+            more = and_more(len(missing))
             raise InputError(f"{needed_by}: {missing[0]!r} is missing from {self.place}{more}. Add it there.")
         return np.array([self.index[name] for name in ids], np.int64)
 
@@ -76,15 +78,37 @@ class Embeddings:
 def _read_npz(path: Path) -> tuple[list[str], np.ndarray]:
     try:
         with np.load(path) as file:
-            ids, vectors = file["ids"].astype(str), file["embeddings"].astype(np.float32, copy=False)
+            if {"ids", "embeddings"} & {*file} or len(file) < 2:
+                ids, vectors = file["ids"].astype(str), file["embeddings"].astype(np.float32, copy=False)
+            else:
+                # ESPnet stores an array for each id, with a row for each crop of the utterance.
+                crops = (np.atleast_2d(array).astype(np.float32) for array in file.values())
+                ids, vectors = np.array(list(file)), np.stack([rows.mean(axis=0) for rows in crops])
         if ids.ndim != 1 or vectors.ndim != 2 or len(ids) != len(vectors) or not vectors.size:
             raise ValueError(f"shapes {ids.shape} and {vectors.shape}")
     except (OSError, EOFError, KeyError, TypeError, ValueError, zipfile.BadZipFile) as error:
-        raise InputError(f"{path}: {error}. It should hold `ids` [n] and `embeddings` [n, dim].") from None
+        raise InputError(f"{path}: not vectors in NumPy's .npz ({str(error)[:200]}). {FORMATS}") from None
     finite = np.isfinite(vectors).all(axis=1)
     if not finite.all():
         raise InputError(f"{path}: the vector of '{ids[np.argmin(finite)]}' is not finite. Extract it again.")
     return ids.tolist(), vectors
+
+
+def _read_file(path: Path, allow_commands: bool) -> tuple[list[str], np.ndarray]:
+    head = b""
+    if path.is_file():
+        with suppress(OSError), open(path, "rb") as file:  # `read_vectors` reports what cannot be opened.
+            head = file.read(8192)
+    if head.startswith(b"\x93NUMPY"):
+        raise InputError(f"{path}: this is a NumPy .npy array, which has no ids. {FORMATS}")
+    if head.startswith(b"PK\3\4") and b".npy" in head:
+        return _read_npz(path)
+    text = head.decode(json.detect_encoding(head), "replace")
+    if head.startswith(b"\x1f\x8b"):
+        raise InputError(f"{path}: the file is compressed. Unpack it with gunzip.")
+    if ("\0" in text or head.startswith(b"\x80")) and b" \0B" not in head:
+        raise InputError(f"{path}: this is a binary file of another kind. {FORMATS}")
+    return read_vectors(path, allow_commands)
 
 
 def vector_files(path: Path) -> list[Path]:
@@ -111,7 +135,7 @@ def read_embeddings(*paths: str | Path, allow_commands: bool = False) -> Embeddi
     """The vectors of one or more .ark, .scp or .npz files."""
     parts: list[Embeddings] = []
     for path in map(Path, paths):
-        ids, vectors = _read_npz(path) if path.suffix == ".npz" else read_vectors(path, allow_commands)
+        ids, vectors = _read_file(path, allow_commands)
         parts.append(Embeddings(str(path), ids, vectors))
         parts[-1].require_dim(parts[0].dim, parts[0].place)
     whole = parts[0]

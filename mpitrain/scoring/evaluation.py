@@ -21,6 +21,14 @@ def evaluate(
     """The object that `--json` prints. `speakers` [2, trials] numbers the speakers of both sides."""
     classes = [np.flatnonzero(members) for members in (targets, ~targets)]
     classes = [rows[np.argsort(scores[rows])] for rows in classes]
+    # The convex hull gives reversed scores an EER of 50%, as if they were those of an untrained model.
+    wins = np.searchsorted(scores[classes[1]], scores[classes[0]], "right").mean() / len(classes[1])
+    if wins < 0.4:
+        log.warning(
+            "targets score lower than nontargets in %.0f%% of comparisons. If these scores are distances, "
+            "negate them; otherwise check the labels.",
+            100 * (1 - wins),
+        )
     ranking = Ranking(scores[classes[0]], scores[classes[1]], costs)
     result = _named(ranking.measure(np.ones(len(classes[0])), np.ones(len(classes[1]))).tolist(), costs)
     result |= {"targets": len(classes[0]), "nontargets": len(classes[1]), "intervals": None}
@@ -71,7 +79,7 @@ def _named(values: list[Any], costs: Sequence[Cost]) -> dict[str, Any]:
 
 
 def format_metrics(result: dict[str, Any]) -> str:
-    """A table for people."""
+    """The table that is printed without `--json`."""
     bounds = result["intervals"]
 
     def line(label: str, key: str, style: str = ".4f", cost: int | None = None) -> str:

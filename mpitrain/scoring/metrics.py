@@ -12,7 +12,7 @@ import numpy as np
 
 @dataclass(frozen=True)
 class Cost:
-    """An operating point. Its DCF is divided by that of always giving the cheaper answer."""
+    """An operating point. Its DCF is normalised by the lower cost of accepting all or rejecting all."""
 
     p_target: float
     c_miss: float = 1.0
@@ -36,7 +36,7 @@ def _running_sum(values: np.ndarray) -> np.ndarray:
 
 def convex_hull(target_counts: np.ndarray, nontarget_counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """(P_miss, P_fa) at the corners of the ROC's hull, from the trials in bins of rising score."""
-    from scipy.optimize import isotonic_regression  # A third of a second that `score` need not pay.
+    from scipy.optimize import isotonic_regression  # Imported late: it is slow, and `score` needs none.
 
     totals = np.asarray(target_counts + nontarget_counts, np.float64)
     used = totals > 0
@@ -59,7 +59,7 @@ def _min_cllr(p_miss: np.ndarray, p_fa: np.ndarray) -> float:
 
 
 class _WeightBelow:
-    """For sorted scores, the sum of their weights under each threshold. It adds by stretches, for speed."""
+    """For sorted scores, the sum of their weights under each threshold, without a full cumulative sum."""
 
     def __init__(self, scores: np.ndarray, thresholds: np.ndarray) -> None:
         ends = np.searchsorted(scores, thresholds)
@@ -75,7 +75,7 @@ class Ranking:
 
     def __init__(self, targets: np.ndarray, nontargets: np.ndarray, costs: Sequence[Cost] = ()) -> None:
         self.costs = costs
-        # A corner of the hull lies just under a target that has a nontarget, or its tie, right below it.
+        # Only a target score that follows or equals a nontarget score can be a corner of the hull.
         levels = np.unique(targets)
         under, upto = (np.searchsorted(nontargets, levels, side) for side in ("left", "right"))
         levels = levels[np.concatenate([[True], upto[1:] > under[:-1]])]

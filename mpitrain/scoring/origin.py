@@ -14,11 +14,13 @@ import numpy as np
 
 from mpitrain.errors import InputError
 from mpitrain.files import write_atomically
+from mpitrain.output import begins
 from mpitrain.scoring.records import read_record
 
 log = logging.getLogger(__name__)
 
 FORMAT = 1
+is_origin = begins(r'\{\s*"format": \d+,\s*"sha256"')
 HEADS = ("multiclass.", "dplda.", "base.", "embedding.mean")
 """The weights that do not change a model's embeddings."""
 
@@ -43,6 +45,7 @@ def network_digest(weights: Weights) -> str:
 
 
 def origin_file(path: Path) -> Path:
+    path = path.resolve() if path.is_symlink() else path
     return path.with_name(f"{path.name}.origin.json")
 
 
@@ -71,7 +74,7 @@ def read_origin(path: Path) -> Origin:
 
 
 def common_model(models: Mapping[object, str | None]) -> str | None:
-    """Of file → the digest of the network that it comes from, the one digest that is known, if any."""
+    """The network that all these files come from, or None if none says. Two networks are an error."""
     known = [(place, model) for place, model in models.items() if model]
     for place, model in known[1:]:
         if model != known[0][1]:

@@ -10,9 +10,9 @@ from mpitrain.scoring.pairs import Factors
 
 log = logging.getLogger(__name__)
 
-MOST_ITERATIONS = 200
+MAX_ITERATIONS = 200
 TOLERANCE = 1e-6
-"""EM ends once an iteration gains fewer nats a vector."""
+"""EM ends once an iteration gains fewer nats per vector."""
 
 
 def diagonalise(between: np.ndarray, within: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -94,19 +94,19 @@ class Scatter:
         return cls(means, counts, within)
 
     @property
-    def freedom(self) -> int:
+    def degrees_of_freedom(self) -> int:
         return int(self.counts.sum()) - len(self.counts)
 
     def shrunk_within(self, prior: float) -> np.ndarray:
         """The within-speaker covariance, as if `prior` more vectors had spread equally in all directions."""
-        level = np.trace(self.within) / self.freedom / len(self.within)
-        return (self.within + prior * level * np.eye(len(self.within))) / (self.freedom + prior)
+        level = np.trace(self.within) / self.degrees_of_freedom / len(self.within)
+        return (self.within + prior * level * np.eye(len(self.within))) / (self.degrees_of_freedom + prior)
 
 
 def train_plda(scatter: Scatter) -> Plda:
     """Maximum likelihood by EM. Each step works where W = I and B is diagonal."""
     speakers, dim = scatter.means.shape
-    n, total, freedom = scatter.counts[:, None], int(scatter.counts.sum()), scatter.freedom
+    n, total, freedom = scatter.counts[:, None], int(scatter.counts.sum()), scatter.degrees_of_freedom
     spread = np.linalg.eigvalsh(scatter.within)
     singular = spread[0] < 1e-8 * spread[-1]
     if singular:
@@ -115,7 +115,7 @@ def train_plda(scatter: Scatter) -> Plda:
     mean = scatter.means.mean(axis=0)
     between, within = (scatter.means - mean).T @ (scatter.means - mean) / speakers, residuals / freedom
     last = -np.inf
-    for _ in range(MOST_ITERATIONS):
+    for _ in range(MAX_ITERATIONS):
         transform, psi = diagonalise(between, within)
         u = (scatter.means - mean) @ transform.T
         likelihood = np.linalg.slogdet(transform)[1] - (

@@ -1,15 +1,21 @@
-"""Whose voices the trials hold, which the confidence intervals need."""
+"""The speakers of a trial list, for the confidence intervals and to check a cohort."""
 
 import logging
+import re
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
+from mpitrain.errors import InputError
 from mpitrain.kaldi.tables import read_table
-from mpitrain.scoring.ids import Numbering, match_ids
+from mpitrain.scoring.embeddings import Embeddings
+from mpitrain.scoring.ids import Numbering, match_ids, numbered
 from mpitrain.scoring.trials import Trials
 
 log = logging.getLogger(__name__)
+
+SEPARATOR = re.compile("[-/_]")
 
 
 def trial_speakers(trials: Trials, utt2spk: Path | None, beside: Path) -> np.ndarray | None:
@@ -22,21 +28,24 @@ def trial_speakers(trials: Trials, utt2spk: Path | None, beside: Path) -> np.nda
     source = utt2spk or beside / "utt2spk"
     if utt2spk or source.is_file():
         table = read_table(source)
-        known = dict(zip(table, numbering.numbers(list(table.values())).tolist(), strict=True))
-        test = trials.find(trials.test, known, source) if utt2spk else match_ids(trials.test.names, known)
-        enrol = match_ids(trials.enrol.names, known)
+        known, owners = numbered(list(table)), np.append(numbering.numbers(list(table.values())), -1)
+        try:
+            test = owners[trials.find(trials.test, known, source)]
+            enrol = owners[match_ids(trials.enrol.names, known, source)]
+        except InputError:
+            if utt2spk:
+                raise
+            log.info("No confidence intervals: %s lacks some of the trials' ids.", source)
+            return None
     elif all("/" in name for name in trials.test.names):
         folders = ([name.partition("/")[0] for name in side.names] for side in (trials.enrol, trials.test))
         enrol, test = map(numbering.numbers, folders)
     else:
         return None
-    if (test < 0).any():
-        log.info("No confidence intervals: %s lacks some of the trials' ids.", source)
-        return None
     unknown = enrol < 0
     enrol[unknown] = len(numbering.names) + np.arange(unknown.sum())
-    telling = targets & unknown[trials.enrol.codes]
-    enrol[trials.enrol.codes[telling]] = test[trials.test.codes[telling]]
+    inferred = targets & unknown[trials.enrol.codes]
+    enrol[trials.enrol.codes[inferred]] = test[trials.test.codes[inferred]]
     renumbered = np.unique(np.concatenate([enrol, test]), return_inverse=True)[1].astype(np.int32)
     speakers = np.stack([renumbered[trials.enrol.codes], renumbered[len(enrol) :][trials.test.codes]])
     wrong = (speakers[0] == speakers[1]) != targets
@@ -45,3 +54,37 @@ def trial_speakers(trials: Trials, utt2spk: Path | None, beside: Path) -> np.nda
         log.warning("No confidence intervals: the ids' speakers contradict the labels, first at %s.", place)
         return None
     return speakers
+
+
+def _speaker_prefixes(trials: Trials) -> set[str]:
+    """The ids' first parts, as in `speaker-1` or `speaker/1.wav`, unless they are evidently no speakers."""
+    numbering = Numbering()
+    enrol, test = (
+        numbering.numbers([SEPARATOR.split(name, 1)[0] for name in side.names])[side.codes]
+        for side in (trials.enrol, trials.test)
+    )
+    contradicted = trials.values is not None and ((enrol == test) != trials.values).mean() > 0.01
+    return (
+        set() if contradicted or not (enrol == test).any() or test.min() == test.max() else {*numbering.names}
+    )
+
+
+def warn_of_shared_speakers(cohort: Embeddings, trials: Trials, utterances: set[str]) -> None:
+    """Warn if a cohort id is one of the trials' utterances, or is or begins with one of their speakers."""
+    speakers = _speaker_prefixes(trials) | {*trials.enrol.names}
+    with suppress(InputError):  # The utt2spk is optional here.
+        table = read_table(trials.path.with_name("utt2spk"))
+        speakers.update(table[name] for name in utterances & table.keys())
+        utterances = utterances | {name for name, speaker in table.items() if speaker in speakers}
+    shared = [
+        name
+        for name in cohort.ids
+        if name in utterances
+        or any(name[: end.start()] in speakers for end in SEPARATOR.finditer(f"{name}/"))
+    ]
+    if shared:
+        log.warning(
+            "%s: by their ids, %d of the cohort's %d vectors are of the trials' own speakers, such as %r. "
+            "That distorts the normalised scores. Use a cohort of other speakers.",
+            *(cohort.place, len(shared), len(cohort.ids), shared[0]),
+        )

@@ -1,24 +1,26 @@
 """A scoring method with its enrolment, normalisation and calibration, applied to a trial list."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from mpitrain.errors import InputError
 from mpitrain.scoring.backend import read_backend
-from mpitrain.scoring.calibration import Calibration
+from mpitrain.scoring.calibration import Calibration, read_calibration
 from mpitrain.scoring.dplda import Dplda, Piggyback
-from mpitrain.scoring.embeddings import Embeddings
-from mpitrain.scoring.enrolment import Enrolment
+from mpitrain.scoring.embeddings import Embeddings, models_of, read_embeddings, vector_files
+from mpitrain.scoring.enrolment import Enrolment, read_counts
 from mpitrain.scoring.origin import Origin, Weights, common_model, digest, network_digest
 from mpitrain.scoring.pairs import Cosine, Scorer, listed_pairs, project_rows, top_statistics
 from mpitrain.scoring.plda import speaker_means
+from mpitrain.scoring.speakers import warn_of_shared_speakers
 from mpitrain.scoring.trials import Trials
 
 METHODS = ("cosine", "plda", "dplda")
 DEFAULT_TOP = 300
+ARCHIVE_SUFFIXES = (".ark", ".scp", ".npz")
 
 
 @dataclass(frozen=True)
@@ -126,7 +128,7 @@ class System:
             vectors = self.cohort.vectors[np.argsort(self.cohort.ids)]
             origin["cohort"] = f"the top {min(self.top, len(vectors))} of {digest([vectors])}"
         if self.calibration is not None:
-            origin["calibration"] = digest([self.calibration.weights, self.calibration.offset])
+            origin["calibration"] = self.calibration.digest
         return origin
 
     def score(self, trials: Trials, embeddings: Embeddings) -> np.ndarray:
@@ -146,11 +148,17 @@ class System:
             means, counts = self._with_base(source, rows), np.ones(len(rows))
             if self.enrolment.listing:
                 means, counts = speaker_means(means, owners)
+            elif self.enrolment.counts is not None:
+                counts = self.enrolment.counts[rows]
             enrol = _Side(project_rows(scorer, means, np.arange(len(means))), counts)
             test = _Side(self._project(embeddings, test_rows), np.ones(len(test_rows)))
             pairs = trials.enrol.codes, trials.test.codes
         scores = listed_pairs(scorer.factors(enrol.vectors, test.vectors, enrol.counts), *pairs)
         if self.cohort is not None:
+            used = {source.ids[row] for row in rows.tolist()} | {
+                embeddings.ids[row] for row in test_rows.tolist()
+            }
+            warn_of_shared_speakers(self.cohort, trials, used)
             scores = self._normalise(scores, trials, (enrol, test), pairs, self.cohort)
         return scores if self.calibration is None else self.calibration(scores[:, None])
 
@@ -175,7 +183,7 @@ class System:
     ) -> np.ndarray:
         """AS-norm: ½[(s − μₑ)/σₑ + (s − μₜ)/σₜ], over each side's highest scores against the cohort."""
         others, top = self._project(cohort, np.arange(len(cohort.ids))), min(self.top, len(cohort.ids))
-        # A score of two single vectors is symmetric, so the tests too can stand on the left.
+        # The score of two single vectors is symmetric, so tests can be scored as enrolments here.
         statistics = {
             side: top_statistics(*self.method.scorer.factors(side.vectors, others, side.counts), top)
             for side in set(sides)
@@ -191,3 +199,44 @@ class System:
                 )
             normalised += (scores - mean) / (2 * deviation)
         return normalised
+
+
+@dataclass(frozen=True)
+class SystemOptions:
+    """The options of `score` and `eval` that describe a system."""
+
+    method: str | None
+    backend: Path | None
+    calibration: Path | None
+    enrol: Sequence[Path]
+    cohort: Path | None
+    cohort_top: int | None
+    base_vectors: Sequence[Path]
+    allow_commands: bool
+
+    def load(self, weights: Weights | None, default_method: str, vectors: Path | None = None) -> System:
+        """The system for a model's weights, if any, and the file of vectors that it will score, if any."""
+        archives = [path for path in self.enrol if path.suffix in ARCHIVE_SUFFIXES]
+        listings = [path for path in self.enrol if path not in archives]
+        if len(listings) > 1:
+            raise InputError(
+                "--enrol: two lists are given. Join them, or name the archive .ark, .scp or .npz."
+            )
+        if self.cohort_top is not None and (self.cohort_top < 2 or not self.cohort):
+            raise InputError(
+                "--cohort-top: it needs --cohort, and at least 2 scores. Correct it or leave it out."
+            )
+        models = models_of(vectors, *archives, self.cohort)
+        method = choose_method(self.method, weights, default_method, self.backend, models)
+        enrol, cohort, base = (
+            read_embeddings(*paths, allow_commands=self.allow_commands) if paths else None
+            for paths in (archives, self.cohort and [self.cohort], self.base_vectors)
+        )
+        enrolment = Enrolment(enrol, listings[0] if listings else None)
+        if enrol and not listings and method.name == "plda":
+            files = [file for path in archives for file in vector_files(path)]
+            enrolment = Enrolment(enrol, counts=read_counts(files, enrol.ids))
+        system = System(method, enrolment, cohort, self.cohort_top or DEFAULT_TOP, base_vectors=base)
+        if self.calibration is None:
+            return system
+        return replace(system, calibration=read_calibration(self.calibration, [system.origin]))

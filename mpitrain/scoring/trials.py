@@ -1,6 +1,6 @@
 """Trial lists and score files."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -9,14 +9,15 @@ import numpy as np
 
 from mpitrain.errors import InputError
 from mpitrain.files import replacing
-from mpitrain.scoring.columns import Block, count_fields, read_columns
-from mpitrain.scoring.ids import Numbering, match_ids, numbered
-from mpitrain.scoring.origin import Origin, write_origin
+from mpitrain.output import Inputs, begins, claim_file
+from mpitrain.scoring.columns import read_columns
+from mpitrain.scoring.ids import Numbering, and_more, match_ids, numbered
+from mpitrain.scoring.layouts import guess_layout, parse_ids, parse_labels, parse_scores
+from mpitrain.scoring.origin import Origin, is_origin, origin_file, write_origin
 
-LABELS = dict.fromkeys(["target", "tgt", "1", "1.0", "true"], True) | dict.fromkeys(
-    ["nontarget", "non-target", "non_target", "imp", "0", "0.0", "-1", "false"], False
-)
 WRITTEN_LINES = 50_000
+is_scores = begins(r"(?!(\S+ \S+ (-?1|0)\n)+[^\n]*\Z)(\S+ \S+ (-?[\d.]+(e[-+]\d+)?|-?inf|nan)\n)+[^\n]*\Z")
+"""Lines as `write_scores` writes them, unless all the scores could be labels."""
 
 
 @dataclass(frozen=True)
@@ -65,92 +66,27 @@ class Trials:
 
     def find(self, side: Side, known: Mapping[str, int], where: object) -> np.ndarray:
         """The number in `known` of each of a side's names; any that is missing is an error."""
-        found = match_ids(side.names, known)
+        return self.require_found(side, match_ids(side.names, known, where), where)
+
+    def require_found(self, side: Side, found: np.ndarray, where: object) -> np.ndarray:
         if missing := int((found < 0).sum()):
             code = int(np.argmin(found))
-            more = f" (and {missing - 1} more)" if missing > 1 else ""
             raise InputError(
                 f"{self.place(int(np.argmax(side.codes == code)))}: {side.names[code]!r} is missing from "
-                f"{where}{more}. Add what is missing, or remove those trials."
+                f"{where}{and_more(missing)}. Add what is missing, or remove those trials."
             )
         return found
 
 
-def _label_share(column: Sequence[str]) -> float:
-    return sum(word.lower() in LABELS for word in column) / len(column)
-
-
-def _labels(path: Path, block: Block, column: int) -> np.ndarray:
-    words = block.columns[column]
-    meanings = {word: LABELS.get(word.lower()) for word in dict.fromkeys(words)}
-    for word, meaning in meanings.items():
-        if meaning is None:
-            place = f"{path}:{block.lines[words.index(word)]}"
-            raise InputError(f"{place}: {word!r} is not a label. Use target and nontarget, or 1 and 0.")
-    return np.fromiter(map(meanings.__getitem__, words), bool, len(words))
-
-
-def _number(word: str) -> float:
-    try:
-        return float(word.replace(",", ".").replace("\N{MINUS SIGN}", "-"))
-    except ValueError:
-        return np.nan
-
-
-def _scores(path: Path, block: Block, column: int) -> np.ndarray:
-    words = block.columns[column]
-    try:
-        scores = np.fromiter(map(float, words), np.float64, len(words))
-    except ValueError:
-        # Beside decimal points, a comma would group thousands: 1,234 is not taken for 1.234 there.
-        points = any("." in word for word in words)
-        scores = np.array([np.nan if points and "," in word else _number(word) for word in words])
-    if not np.isfinite(scores).all():
-        row = int(np.argmin(np.isfinite(scores)))
-        raise InputError(
-            f"{path}:{block.lines[row]}: {words[row]!r} is not a finite score. Lines are `enrol test score`, "
-            "and commands take the score file and the trial list in the order that --help shows."
-        )
-    return scores
-
-
-def _trial_layout(path: Path, block: Block) -> dict[str, int]:
-    if len(block.columns) == 2:
-        return {"enrol": 0, "test": 1}
-    if len(block.columns) != 3:
-        raise InputError(
-            f"{path}:{block.lines[0]}: {count_fields(len(block.columns))}. A trial is `enrol test`, with "
-            "or without a label before or after; more need a header with modelid, segmentid and targettype."
-        )
-    first, last = _label_share(block.columns[0]), _label_share(block.columns[2])
-    if first == last == 1 and not block.columns[2][0][-1].isalpha():
-        raise InputError(
-            f"{path}: the first and the last column could both be the label. Write target and nontarget."
-        )
-    return {"label": 0, "enrol": 1, "test": 2} if first > last else {"enrol": 0, "test": 1, "label": 2}
-
-
-def _score_layout(path: Path, block: Block) -> dict[str, int]:
-    """`enrol test score`, with a label after it as WeSpeaker writes, or `score enrol test`."""
-    width = len(block.columns)
-    if width not in (3, 4) or width == 4 and _label_share(block.columns[3]) < 1:
-        raise InputError(f"{path}:{block.lines[0]}: {count_fields(width)}. Lines are `enrol test score`.")
-    first, last = ([_number(word) for word in block.columns[column][:100]] for column in (0, 2))
-    fractional = any(value % 1 for value in first)
-    if width == 3 and np.isnan(last).any() and np.isfinite(first).all() and fractional:
-        return {"score": 0, "enrol": 1, "test": 2}
-    return {"enrol": 0, "test": 1, "score": 2}
-
-
 def _read(path: Path, value: str) -> Trials:
-    guess, parse = (_trial_layout, _labels) if value == "label" else (_score_layout, _scores)
+    parse = parse_labels if value == "label" else parse_scores
     header, blocks = read_columns(path)
     first = next(blocks)
-    layout = header or guess(path, first)
+    layout = header or guess_layout(path, first, value)
     enrol, test = Numbering(), Numbering()
     parts = []
     for block in chain([first], blocks):
-        codes = enrol.numbers(block.columns[layout["enrol"]]), test.numbers(block.columns[layout["test"]])
+        codes = map(Numbering.numbers, (enrol, test), parse_ids(path, block, layout))
         parts.append((block.lines, *codes, *([parse(path, block, layout[value])] if value in layout else [])))
     lines, enrol_codes, test_codes, *values = map(np.concatenate, zip(*parts, strict=True))
     sides = Side(enrol.names, enrol_codes), Side(test.names, test_codes)
@@ -191,29 +127,39 @@ def read_scores(path: str | Path, trials: Trials) -> np.ndarray:
     if scored.enrol.equals(trials.enrol) and scored.test.equals(trials.test):
         return scored.values
     enrol, test = (
-        match_ids(wanted.names, numbered(present.names))[wanted.codes]
+        match_ids(wanted.names, numbered(present.names), path)[wanted.codes]
         for wanted, present in ((trials.enrol, scored.enrol), (trials.test, scored.test))
     )
     wanted = np.where((enrol < 0) | (test < 0), -1, enrol * len(scored.test.names) + test)
-    # Looking keys up in their own order keeps the search within the CPU's cache.
+    # Searching for the keys in sorted order is faster, since it stays within the CPU's cache.
     by_key, positions = np.argsort(wanted), np.empty(len(wanted), np.int64)
     positions[by_key] = np.searchsorted(keys, wanted[by_key]).clip(max=len(keys) - 1)
     missing = np.flatnonzero(keys[positions] != wanted)
     if len(missing):
-        more = f" (and {len(missing) - 1} more)" if len(missing) > 1 else ""
         raise InputError(
             f"{trials.place(missing[0])}: the score of {trials.pair(missing[0])!r} is missing from "
-            f"{path}{more}. Score this trial list."
+            f"{path}{and_more(len(missing))}. Score this trial list."
         )
     return scored.values[order[positions]]
 
 
+def claim_scores(path: Path, inputs: Inputs) -> Path:
+    """Check, before any work, that scores and their origin may go to `path`. Returns where to write."""
+    path = claim_file(path, "a score file", is_scores, inputs)
+    claim_file(origin_file(path), "the origin of a score file", is_origin)
+    return path
+
+
+def _written_names(side: Side) -> np.ndarray:
+    """One field each, which `match_ids` takes for the same name. Sides are left out where none is needed."""
+    names = [name.removesuffix(" side a").removesuffix(" side b") for name in side.names]
+    if names != side.names and len(set(names)) < len(names):
+        names = [name.replace(" side ", ":") for name in side.names]
+    return np.array(["_".join(name.split()) for name in names], object)
+
+
 def write_scores(path: Path, trials: Trials, scores: np.ndarray, origin: Origin | None = None) -> None:
-    """White space in an id becomes `_`, which `match_ids` takes for the same id."""
-    enrol, test = (
-        np.array(["_".join(name.split()) for name in side.names], object)
-        for side in (trials.enrol, trials.test)
-    )
+    enrol, test = _written_names(trials.enrol), _written_names(trials.test)
     with replacing(path) as file:
         for start in range(0, len(trials), WRITTEN_LINES):
             part = slice(start, start + WRITTEN_LINES)

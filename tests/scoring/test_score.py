@@ -1,7 +1,9 @@
 import json
+import pickle
 
 import numpy as np
 import pytest
+import safetensors.numpy
 from scipy.spatial.distance import cdist
 from sklearn.linear_model import LogisticRegression
 
@@ -46,7 +48,8 @@ def plain_dplda(w, e):
 def test_cosine_in_the_trials_order_from_an_archive_or_numpy(files, tmp_path):
     expected = at_trials(cosine(files.test_vectors, files.test_vectors), files)
     np.savez(tmp_path / "x.npz", ids=files.ids[::-1], embeddings=files.test_vectors[::-1])
-    for source in files.test, files.test.with_suffix(".ark"), tmp_path / "x.npz":
+    np.savez(tmp_path / "by-id.npz", **dict(zip(files.ids, files.test_vectors[:, None], strict=True)))
+    for source in files.test, files.test.with_suffix(".ark"), tmp_path / "x.npz", tmp_path / "by-id.npz":
         np.testing.assert_allclose(score(tmp_path, source, files.trials), expected, atol=1e-7)
     pairs = [
         [line.split()[:2] for line in p.read_text().splitlines()] for p in (tmp_path / "scores", files.trials)
@@ -130,7 +133,7 @@ def test_a_model_gives_its_head_its_mean_and_a_piggyback_score(files, tmp_path):
 
 
 def test_bad_requests_are_explained_and_overwrite_nothing(files, tmp_path):
-    (tmp_path / "scores").write_text("kept")
+    (tmp_path / "scores").write_text("a b 0.5\n")
     (tmp_path / "trials").write_text("test00-0 test00-1\ntest00-0 ghost\ntest00-0 spirit\n")
     narrow = write_vectors(tmp_path / "narrow.ark", files.ids, files.test_vectors[:, :3])
     flat = write_vectors(tmp_path / "flat.ark", "ab", np.ones((2, DIM)))
@@ -150,7 +153,7 @@ def test_bad_requests_are_explained_and_overwrite_nothing(files, tmp_path):
             score(tmp_path, embeddings, trials, *options)
     with pytest.raises(InputError, match="also an input"):
         command("score", files.test, files.trials, files.trials)
-    assert (tmp_path / "scores").read_text() == "kept"
+    assert (tmp_path / "scores").read_text() == "a b 0.5\n"
 
 
 @pytest.mark.parametrize("prior", [0.01, 0.5])
@@ -185,6 +188,75 @@ def test_fusion_is_applied_by_ids_and_protects_score_files(files, tmp_path):
     np.testing.assert_allclose(np.loadtxt(tmp_path / "fused", usecols=2), expected, atol=1e-6)
     with pytest.raises(InputError, match="trained on 2 score files"):
         score(tmp_path, files.test, files.trials, "--calibration", out)
+
+
+def test_speaker_means_with_their_counts_score_as_their_list(files, tmp_path, caplog):
+    options = tmp_path / "trials", "--backend", train(files, tmp_path / "backend"), "--enrol"
+    (tmp_path / "trials").write_text("A test02-0\nB test02-1\n")
+    (tmp_path / "list").write_text("A test00-0 test00-1 test00-2\nB test01-0 test01-1\n")
+    x = files.test_vectors
+    means = write_vectors(tmp_path / "spk_xvector.ark", "AB", [x[:3].mean(axis=0), x[5:7].mean(axis=0)])
+    by_list = score(tmp_path, files.test, *options, tmp_path / "list")
+    assert not np.allclose(score(tmp_path, files.test, *options, means), by_list, atol=0.01)
+    assert "each counts as one utterance" in caplog.text
+    (tmp_path / "num_utts.ark").write_text("B 2 \nA 3 \n")
+    np.testing.assert_allclose(score(tmp_path, files.test, *options, means), by_list, atol=1e-4)
+
+
+def test_both_sides_of_a_trial_are_never_one_vector_by_mistake(tmp_path):
+    (tmp_path / "trials").write_text("alice/001.wav bob/001.wav\n")
+    bob = write_vectors(tmp_path / "bob.ark", ["001"], [np.array([1.0, 0])])
+    alice = write_vectors(tmp_path / "alice.ark", ["001"], [np.array([0, 1.0])])
+    with pytest.raises(InputError, match="'alice/001.wav' and 'bob/001.wav' would both be taken"):
+        score(tmp_path, bob, tmp_path / "trials")
+    assert score(tmp_path, bob, tmp_path / "trials", "--enrol", alice) == [0]
+
+
+@pytest.mark.parametrize(
+    ("name", "shared"), [("test03-0", 1), ("test03", 1), ("test03/new.wav", 1), ("test030", 0)]
+)
+def test_a_cohort_with_the_trials_speakers_gets_a_warning(files, tmp_path, caplog, name, shared):
+    cohort = write_vectors(tmp_path / "cohort.ark", ["x-1", "y-1", name], files.train_vectors[:3])
+    (tmp_path / "trials").write_bytes(files.trials.read_bytes())
+    for trials in files.trials, tmp_path / "trials":  # With and without a utt2spk beside them.
+        score(tmp_path, files.test, trials, "--cohort", cohort)
+    assert caplog.text.count("1 of the cohort's 3 vectors are of the trials' own speakers") == 2 * shared
+
+
+def test_other_binary_files_are_called_what_they_are(files, tmp_path):
+    x = files.test_vectors
+    np.save(tmp_path / "v.npy", x)
+    np.savez(tmp_path / "bare.npz", x)
+    (tmp_path / "v.pkl").write_bytes(pickle.dumps({"a": x}))
+    safetensors.numpy.save_file({"a": x}, tmp_path / "v.safetensors")
+    for name, message in [
+        ("v.npy", "NumPy .npy array, which has no ids"),
+        ("bare.npz", "an .npz with `ids`"),
+        ("v.pkl", "binary file of another kind"),
+        ("v.safetensors", "binary file of another kind"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            score(tmp_path, tmp_path / name, files.trials)
+
+
+def test_no_command_writes_over_its_inputs_or_a_strangers_files(files, tmp_path):
+    scp, model = (
+        write_vectors(tmp_path / "x.ark", files.ids, files.test_vectors),
+        store(tmp_path / "model", {}),
+    )
+    score(tmp_path, scp, files.trials)
+    (tmp_path / "plda").write_text("from Kaldi")
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+    for words in [
+        ("score", scp, files.trials, tmp_path / "x.ark"),
+        ("score", scp, files.trials, model / "weights.safetensors", "--model", model),
+        ("score", scp, files.trials, tmp_path / "plda"),
+        ("calibrate", files.trials, model / "model.json", tmp_path / "scores"),
+        ("backend", files.train, files.folder / "train/utt2spk", tmp_path),
+    ]:
+        with pytest.raises(InputError, match=r"also an input|it exists, and"):
+            command(*words)
+    assert before == {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
 
 
 def test_scoring_needs_neither_tensorflow_nor_mpi(files, tmp_path):

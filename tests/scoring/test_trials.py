@@ -13,7 +13,9 @@ CLEAN = [("007", "语音", True), ("007", "7", False), ("b", "语音", False)]
 
 
 def listed(trials):
-    return [(*trials.pair(i).split(), bool(trials.values[i])) for i in range(len(trials))]
+    return [
+        (*trials.pair(i).removesuffix(" side a").split(), bool(trials.values[i])) for i in range(len(trials))
+    ]
 
 
 def saved(tmp_path, text, name="trials", encoding="utf-8"):
@@ -33,6 +35,10 @@ def saved(tmp_path, text, name="trials", encoding="utf-8"):
         "Trials of May\n\nModel ID,Segment ID,Target Type\n007,语音,TRUE\n,,\n007,7,FALSE\nb,语音,FALSE\n",
         '# made by hand\n"007";"语音";"Target"\n"007";"7";"Nontarget"\n"b";"语音";"non-target"\n',
         "```text\n007 语音 1\n007 7 0\nb 语音 0\n```\n",
+        "007*语音 1\n007*7 0\nb*语音 0\n",
+        "007,语音,a,target,Y,N\n007,7,a,nontarget,Y,Y\nb,语音,A,nontarget,N,N\n",
+        "model-id evaluation-file-id label\n007 语音 tgt\n007 7 imp\nb 语音 imp\n",
+        "label,utt1,utt2\n1,007,语音\n0,007,7\n0,b,语音\n",
         "007, 语音, 1,\n007, 7, 0,\nb, 语音, 0,\n",
     ],
 )
@@ -55,6 +61,8 @@ def test_ids_are_not_taken_for_labels_or_headings(tmp_path):
         ("a b target\n\na c traget\n", r"trials:3: 'traget' is not a label"),
         ("a b target\na c\na d e target\n", "trials:2: 2 fields"),
         ("a b c target\n", "trials:1: 4 fields"),
+        ("a*b 1\na*c 0\nd 0\n", "trials:3: 'd' is no pair"),
+        ("model-id enroll-file-ids\na b\n", "that of an enrolment list"),
         ("1 a 0\n0 b 1\n", "could both be the label"),
         ("a b target\na c imp\na b nontarget\n", "trials:3: 'a b' has another label on line 1"),
         ("a b\na c\n", "no labels"),
@@ -86,6 +94,13 @@ def test_a_list_may_span_many_blocks(tmp_path, monkeypatch):
         ("id1\\a\\1.WAV", "id1-a-1"),
         ("test/id1-singing-1.wav", "id1-singing-1"),
         ("abc.sph", "abc"),
+        ("abc", "abc.wav"),
+        ("sid_dev/sp1/Lab41-sp1-ch2.wav", "Lab41-sp1-ch2"),
+        ("sid_dev/sp1/Lab41-sp1-ch2.wav", "sp1-Lab41-sp1-ch2"),
+        ("id1/a/1.wav", "/corpus/wav/id1/a/1.wav"),
+        ("id1-a-1", "id1/a/1.wav"),
+        ("phonecall/tel/abc.sph:B", "abc_B"),
+        ("abc side b", "abc-b"),
         ("19/198/19-198-1.flac", "19-198-1"),
         ("Jose\u0301 Li/take 1.wav", "Jos\u00e9_Li-take_1"),
         ("Jos\u00e9", "Jose\u0301"),
@@ -102,6 +117,12 @@ def test_paths_find_their_ids(name, stored):
         "007 语音 1.5 target\n007 7 -0.25 nontarget\nb 语音 -3 nontarget\n",
         "1.5 007 语音\n-0.25 007 7\n-3 b 语音\n",
         "modelid\tsegmentid\tside\tLLR\n007\t语音\ta\t1.5\n007\t7\ta\t-0.25\nb\t语音\ta\t-3\n",
+        "007*语音 1.5 1\n007*7 -0.25 0\nb*语音 -3 0\n",
+        "007 语音 1 1.5\n007 7 0 -0.25\nb 语音 0 -3\n",
+        "007 语音 target 1.5\n007 7 nontarget -0.25\nb 语音 nontarget -3\n",
+        "007 语音 1.5 target 9.1 0.2\n007 7 -0.25 nontarget 9.1 0.2\nb 语音 -3 nontarget 9.1 0.2\n",
+        "1 007 语音 1.5\n0 007 7 -0.25\n0 b 语音 -3\n",
+        "007,语音,A,1.5\n007,7,B,-0.25\nb,语音,A,-3\n",
         "007;语音;1,5\n007;7;-0,25\nb;语音;-3\n",
     ],
 )
@@ -117,6 +138,8 @@ def test_scores_are_joined_by_their_ids(tmp_path, text):
         ("a b 1\na c nan\n", "scores:2: 'nan' is not a finite score"),
         ("a b 1\na c 2\na b 3\n", "scores:3: 'a b' has another score on line 1"),
         ("a b target\na c nontarget\n", "scores:1: 'target' is not a finite score"),
+        ("1 a b\n0 a c\n", "scores:1: 'b' is not a finite score"),
+        ("a b 0.5 0.7\na c 0.1 0.2\n", "scores:1: 4 fields"),
         ("1\n2\n", "scores:1: 1 field"),
         ("a b 0.5\na c 1,234\n", "scores:2: '1,234' is not a finite score"),
     ],
@@ -144,6 +167,9 @@ def members(tmp_path, text):
     [
         "A a1 a2\nB b\nunused nowhere\n",
         "# May\n# 2\nA a1\nB b.wav\nA a2\nA a1\n",
+        "model-id enroll-file-ids ...\nA a1 a2\nB b\n",
+        "model-id phrase-id gender enroll-file-id1 enroll-file-id2\nA 07 f a1 a2\nB 02 m b b\n",
+        "A f tel/a1.sph:A tel/a2.sph:B\nB m b.sph:A\n",
         "A a1,a2\nB b\n",
         "A;a1;a2\nB;b;\n",
         '"A","a1","a2"\n"B","b",""\n',
@@ -158,6 +184,8 @@ def test_every_enrolment_list_gives_the_same_members(tmp_path, text):
     ("text", "message"),
     [
         ("A a1\n", "trials:1: 'B' is missing from .*list"),
+        ("A a1\nB audio/b.flac 72.0 77.3\n", "list:2: '72.0', .* If it is a time"),
+        ("A one/a1.wav\nB two/a1.wav\n", "would both be taken for its id 'a1'"),
         ("A a1\nB\n", "list: 'B' has no utterances"),
         ("A a1\nB b\nA a3\n", "list:3: 'a3', of 'A', is missing from ark"),
     ],
@@ -177,6 +205,51 @@ def test_speakers_come_from_utt2spk_from_paths_or_from_target_trials(tmp_path):
     assert same("model a1 1\nmodel b1 0\n") is None
     saved(tmp_path, "a1 A\nb1 B\n", "utt2spk")
     assert same("model a1 1\nmodel b1 0\nother a1 0\n") == [[0, 0, 2], [0, 1, 0]]
+
+
+def test_the_two_sides_of_a_call_are_two_tests(tmp_path):
+    key = saved(tmp_path, "modelid\tsegmentid\tside\ttargettype\nm\tc\ta\ttarget\nm\tc\tb\tnontarget\n")
+    trials = read_trials(key)
+    for text in "modelid\tsegmentid\tside\tLLR\nm\tc\tb\t-1.5\nm\tc\ta\t2\n", "m c_B -1.5\nm c_A 2\n":
+        assert read_scores(saved(tmp_path, text, "scores"), trials).tolist() == [2, -1.5]
+    with pytest.raises(InputError, match="'c side a' and 'c side b' would both be taken for its id 'c'"):
+        read_scores(saved(tmp_path, "m c 2\n", "scores"), trials)
+    write_scores(tmp_path / "scores", trials, np.array([3, 4]))
+    assert read_scores(tmp_path / "scores", trials).tolist() == [3, 4]
+    write_scores(tmp_path / "scores", read_trials(saved(tmp_path, "m c a\nm d b\n")), np.array([3, 4]))
+    assert (tmp_path / "scores").read_text() == "m c 3\nm d 4\n"
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "alice/001.wav bob/001.wav",
+        "001 bob/001.wav",
+        "001.wav 001.flac",
+        "a/b-c.wav a-b/c.wav",
+        "a-b-c a/b-c a-b/c",
+    ],
+)
+def test_two_names_never_find_one_id(names):
+    with pytest.raises(InputError, match="would both be taken for its id"):
+        match_ids(names.split(), {"001": 0, "a-b-c": 1})
+
+
+def test_spellings_of_one_name_find_one_id_and_a_name_of_two_ids_finds_none():
+    assert match_ids(["a-1", "a/1.wav", "./a\\1.wav", "a-1"], {"a-1": 0}).tolist() == [0] * 4
+    assert match_ids(["x", "x side a"], {"x": 0}).tolist() == [0, 0]
+    assert match_ids(["x", "carol/x.wav"], {"alice/x.wav": 0, "bob/x.wav": 1}).tolist() == [-1, -1]
+
+
+def test_reversed_scores_get_a_warning(tmp_path, caplog):
+    trials = saved(tmp_path, "a b 1\na c 0\n")
+    for text, warned in (
+        ("a b 0.9\na c 0.1\n", False),
+        ("a b 0.5\na c 0.5\n", False),
+        ("a b 0.1\na c 0.9\n", True),
+    ):
+        command("metrics", saved(tmp_path, text, "scores"), trials)
+        assert ("targets score lower" in caplog.text) == warned
 
 
 def test_metrics_command(tmp_path, capsys):
