@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from mpitrain.audio.voices import RATE, Voice
-from mpitrain.kaldi.staging import staged
 from mpitrain.kaldi.tables import StrPath, write_speakers, write_table
+from mpitrain.output import claim_folder
 
 _CONFIG = """\
 # A narrow x-vector for the synthetic voices. `mpitrain config` shows every key.
@@ -53,7 +53,7 @@ def write_corpus(
         "dev": (range(speakers), range(utterances, utterances + dev_utterances)),
         "test": (range(speakers, speakers + test_speakers), range(test_utterances)),
     }
-    with staged(folder, [*parts, "config.yaml"]) as scratch:
+    with claim_folder(folder, dict.fromkeys([*parts, "config.yaml"])).publishing() as scratch:
         for name, (voices, takes) in parts.items():
             speaker_of = _write_part(scratch / name, voices, takes, seconds, seed)
             if name == "test":

@@ -26,27 +26,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_metric_options(parser)
 
 
-def _result_name(args: argparse.Namespace, method: str) -> str:
-    """With two levels of the data's path, since many a corpus has a `test`."""
-    trials = args.trials.name if args.trials and args.trials.name != "trials" else None
-    words = (
-        *Path(os.path.abspath(args.data)).parts[1:][-2:],
-        trials,
-        method,
-        args.cohort and "asnorm",
-        args.calibration and "calibrated",
-    )
-    return "-".join(filter(None, words))
+def _result_name(args: argparse.Namespace, method: str) -> tuple[str, str]:
+    """The test's name and the method's. Many a corpus has a `test` and a `trials`, so those need a folder."""
+    data = Path(os.path.abspath(args.data))
+    words = list(data.parts[1:][-2:])
+    if args.trials and os.path.realpath(args.trials) != os.path.realpath(data / "trials"):
+        words += Path(os.path.abspath(args.trials)).parts[1:][-2 if args.trials.name == "trials" else -1 :]
+    extras = args.cohort and "asnorm", args.calibration and "calibrated"
+    return "-".join(words), "-".join(filter(None, (method, *extras)))
 
 
 def run(args: argparse.Namespace) -> None:
     from mpitrain.comm import world
-    from mpitrain.inference.folder import find_model, read_model
+    from mpitrain.inference.folder import find_model, model_identity, read_model
     from mpitrain.inference.loading import start_embedder
     from mpitrain.inference.shards import embed_on_ranks
-    from mpitrain.inference.trial_run import keep_result, needed_utterances, refuse_failures
+    from mpitrain.inference.trial_run import needed_utterances, refuse_failures
     from mpitrain.kaldi.datadir import read_data_dir
     from mpitrain.parallel.watchdog import Watchdog
+    from mpitrain.report.evaluations import Source, keep_evaluation
 
     comm, needed = world(), []
     with comm.together():
@@ -56,6 +54,7 @@ def run(args: argparse.Namespace) -> None:
             data = read_data_dir(args.data, args.allow_commands, need_speakers=False)
             trials = read_trials(args.trials or args.data / "trials")
             targets = trials.targets()
+            source = Source.of(model_identity(args.model)[0], [args.data, *args.enrol], trials)
             needed = needed_utterances(system, trials, data.ids, args.data).tolist()
             speakers = trial_speakers(trials, args.utt2spk, args.data)
             if args.scores:
@@ -84,7 +83,9 @@ def run(args: argparse.Namespace) -> None:
                     write_scores(args.scores, trials, scores, system.origin)
                 if in_run:
                     names = [data.speakers[i] if data.speakers else "unknown" for i in needed]
-                    stem = args.model / "eval" / _result_name(args, system.method.name)
-                    keep_result(stem, result, scores, targets, embeddings, names)
+                    name = _result_name(args, system.method.name)
+                    keep_evaluation(
+                        args.model / "eval", name, source, result, scores, targets, embeddings, names
+                    )
                 log.info("%s on %s, scored by %s:", args.model, trials.path, system.method.name)
                 options.print_metrics(args, result)

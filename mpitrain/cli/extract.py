@@ -71,7 +71,7 @@ def _windows(args: argparse.Namespace, frame_shift: float) -> Windows | None:
 
 def run(args: argparse.Namespace) -> None:
     from mpitrain.comm import world
-    from mpitrain.inference.extraction import Output, extract
+    from mpitrain.inference.extraction import Request, extract
     from mpitrain.inference.folder import read_model
     from mpitrain.inference.loading import start_embedder
     from mpitrain.parallel.watchdog import Watchdog
@@ -80,8 +80,8 @@ def run(args: argparse.Namespace) -> None:
     with comm.together():
         stored = read_model(args.model, args.allow_code)
         windows = _windows(args, stored.frontend.frame_shift)
-        output = Output(args.out_dir, args.format, args.speaker_means, windows)
-        output.check(args.data)
+        request = Request(args.out_dir, args.format, args.speaker_means, windows)
+        output = request.claim(args.model, args.data) if comm.rank == 0 else None
     with Watchdog(comm, args.out_dir, args.timeout):
         embedder = start_embedder(stored, comm, args.threads)
-        extract(stored, embedder, open_data(args, stored.frontend, comm), output, comm)
+        extract(stored, embedder, open_data(args, stored.frontend, comm), request, output, comm)

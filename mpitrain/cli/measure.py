@@ -6,6 +6,8 @@ from pathlib import Path
 
 from mpitrain.cli.extract import add_model_and_data, count, open_data
 from mpitrain.cli.scoring_options import add_allow_commands
+from mpitrain.files import write_atomically
+from mpitrain.output import begins, claim_file
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,13 +27,12 @@ def run(args: argparse.Namespace) -> None:
     from mpitrain.inference.folder import read_model
     from mpitrain.inference.loading import start_embedder
     from mpitrain.parallel.watchdog import Watchdog
-    from mpitrain.report.output import check_output, write_output
 
     comm = world()
     with comm.together():
         stored = read_model(args.model, args.allow_code)
         if comm.rank == 0:
-            check_output(args.out, HEADER)
+            out = claim_file(args.out, "a table of losses", begins(HEADER), [args.model, args.data])
     with Watchdog(comm, None, args.timeout):
         embedder = start_embedder(stored, comm, args.threads)
         from mpitrain.importance.measure import measure
@@ -40,6 +41,6 @@ def run(args: argparse.Namespace) -> None:
         findings = measure(stored, embedder, corpus, comm, args.layers, args.frames)
     with comm.together():
         if comm.rank == 0:
-            write_output(args.out, findings.table(), HEADER)
+            write_atomically(out, findings.table())
             summary = findings.summary(args.suspects)
             print(json.dumps(summary) if args.json else as_text(summary))

@@ -18,8 +18,8 @@ def run(args: argparse.Namespace) -> None:
     result = prepare(args.audio_dir, args.data)
     for reason, paths in result.skipped.items():
         log.info("skipped %d (%s), such as %s", len(paths), reason, ", ".join(map(repr, paths[:3])))
-    if result.speakers == 1:
-        log.warning("only one speaker. AUDIO_DIR must be the folder right above the speakers' own.")
+    if result.too_high:
+        log.warning("%s. AUDIO_DIR must be the folder right above the speakers' own.", result.too_high)
     sessions = f", {result.sessions:,} sessions" if result.sessions else ""
     print(
         f"{args.data}: {result.utterances:,} utterances, {result.speakers:,} speakers{sessions}; "

@@ -1,8 +1,11 @@
 import argparse
 import logging
+import re
 from pathlib import Path
 
 from mpitrain.errors import Failure
+from mpitrain.files import write_atomically
+from mpitrain.output import begins, claim_file
 
 log = logging.getLogger(__name__)
 
@@ -15,7 +18,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from mpitrain.report.output import write_output
     from mpitrain.report.runs import read_runs
 
     runs = read_runs(args.runs)
@@ -25,5 +27,6 @@ def run(args: argparse.Namespace) -> None:
         if (error.name or "").partition(".")[0] not in ("matplotlib", "sklearn"):
             raise
         raise Failure("the report needs its extra. Run `pip install matplotlib scikit-learn`.") from None
-    write_output(args.out, render(runs), SIGNATURE)
+    out = claim_file(args.out, "a report", begins(re.escape(SIGNATURE)), args.runs)
+    write_atomically(out, render(runs))
     log.info("Wrote %s.", args.out)

@@ -15,13 +15,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from mpitrain.report.output import write_output
+    from mpitrain.files import write_atomically
+    from mpitrain.output import begins, claim_file
     from mpitrain.report.tables import as_json, as_text
     from mpitrain.report.timing import load_timing
-    from mpitrain.report.trace import chrome_trace
+    from mpitrain.report.trace import BEGINNING, chrome_trace
 
     timing = load_timing(args.run_dir)
     if args.trace:
-        write_output(args.trace, json.dumps(chrome_trace(timing)) + "\n", signature='{"traceEvents"')
+        out = claim_file(args.trace, "a trace", begins(BEGINNING), [args.run_dir])
+        write_atomically(out, json.dumps(chrome_trace(timing)) + "\n")
         log.info("Wrote %s. Open it in Perfetto or chrome://tracing.", args.trace)
     print(json.dumps(as_json(timing)) if args.json else as_text(timing))

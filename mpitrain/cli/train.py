@@ -1,8 +1,9 @@
 import argparse
+from pathlib import Path
 
-from mpitrain.comm import world
+from mpitrain.comm import Comm, world
 from mpitrain.config.load import load_config
-from mpitrain.config.schema import ParallelConfig
+from mpitrain.config.schema import Config, ParallelConfig
 from mpitrain.errors import InputError
 
 
@@ -19,10 +20,20 @@ def find_timeout(args: argparse.Namespace) -> float:
         return ParallelConfig().timeout  # `run` reports it, once the ranks can agree on who does.
 
 
+def claimed_config(args: argparse.Namespace, comm: Comm) -> Config:
+    """The config, once its run directory is known to hold nothing that training would destroy."""
+    from mpitrain.training.run_dir import claim_run_dir, load_run_config
+
+    with comm.together():
+        config = load_run_config(args.config, args.overrides)
+        if comm.rank == 0:
+            claim_run_dir(Path(config.run_dir))
+    return config
+
+
 def run(args: argparse.Namespace) -> None:
     comm = world()
-    with comm.together():
-        config = load_config(args.config, args.overrides)
+    config = claimed_config(args, comm)
     from mpitrain.training.train import train
 
     train(config, comm)

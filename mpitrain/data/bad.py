@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from mpitrain.errors import InputError
-from mpitrain.files import write_atomically
+from mpitrain.files import naming, write_atomically
 from mpitrain.kaldi.streams import UnreadableFile
 from mpitrain.pulse import pulse
+from mpitrain.tsv import as_tsv
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -54,7 +55,7 @@ class Retries:
 
 
 def as_table(problems: Iterable[BadUtterance]) -> str:
-    return "".join(f"{problem.id}\t{' '.join(problem.reason.split())}\n" for problem in problems)
+    return as_tsv((problem.id, " ".join(problem.reason.split())) for problem in problems)
 
 
 class BadList:
@@ -97,6 +98,7 @@ class BadList:
         for problem in new[:NAMED_IN_LOG]:
             log.warning("skipping %r: %s", problem.id, problem.reason)
         log.warning("%d of %d utterances skipped so far; %s lists them.", len(self), self._total, self._path)
-        with open(self._path, "a", encoding="utf-8", errors="backslashreplace") as file:
-            unlisted = as_table(problem for problem in new if problem.id not in self._listed)
+        # A list that an earlier version began has its ids without quoting.
+        unlisted = as_table(p for p in new if not {p.id, as_tsv([[p.id]]).strip()} & self._listed)
+        with naming(self._path), open(self._path, "a", encoding="utf-8", errors="backslashreplace") as file:
             file.write(unlisted if file.tell() else HEADER + unlisted)

@@ -15,13 +15,14 @@ from mpitrain.data.bad import HEADER, LIST_NAME, NAMED_IN_LOG, BadUtterance, as_
 from mpitrain.data.cache import staging
 from mpitrain.data.computed import archive_name, write_features
 from mpitrain.errors import InputError
-from mpitrain.files import sync_folder, write_atomically
+from mpitrain.files import SCRATCH_NAMES, naming, publish, write_atomically
 from mpitrain.frontend.kaldi_conf import read_kaldi_conf
 from mpitrain.frontend.record import RECORD_NAME, FrontEnd
 from mpitrain.kaldi.archive import ArchiveWriter, read_vector
 from mpitrain.kaldi.datadir import DataDir, read_data_dir
 from mpitrain.kaldi.streams import UnreadableFile
 from mpitrain.kaldi.tables import read_lines, read_table, write_speakers, write_table
+from mpitrain.output import claim_folder
 from mpitrain.runtime import start_tensorflow
 
 log = logging.getLogger(__name__)
@@ -42,15 +43,20 @@ def write_feature_dir(source: Path, target: Path, config: Config, comm: Comm) ->
     """The directory appears whole or not at all. Collective."""
     target, settings = Path(os.path.realpath(target)), config.features
     with comm.together():
-        if target.exists() and (not target.is_dir() or any(target.iterdir())):
-            raise InputError(f"{target}: this exists already. Remove it, or choose another directory.")
+        present = (path.name for path in target.glob("*") if not path.match(SCRATCH_NAMES))
+        if comm.rank == 0:
+            claim_folder(target, dict.fromkeys(present))
         data = read_data_dir(source, config.data.allow_commands, need_speakers=False)
         data.audio(0)
         if settings.kaldi_conf is not None:
             settings = read_kaldi_conf(settings.kaldi_conf, settings)
     frontend = FrontEnd(settings)
     start_tensorflow(comm, config.parallel.threads)
-    with staging(target.parent, comm, "Choose a directory that all ranks can write.") as folder:
+    parent, advice = (
+        target if target.is_dir() else target.parent,
+        "Choose a directory that all ranks can write.",
+    )
+    with staging(parent, comm, advice) as folder, naming(target, folder):
         written, failures = write_features(data, frontend, folder, comm)
         kept = np.flatnonzero(written["frames"]).tolist()
         with comm.together():
@@ -58,8 +64,7 @@ def write_feature_dir(source: Path, target: Path, config: Config, comm: Comm) ->
                 _list_skipped(data, written, dict(failures["failed"]), config.data.max_bad_share, folder)
                 _write_tables(data, kept, folder)
                 _write_scps(data, kept, written, frontend, folder, target)
-                sync_folder(folder)
-                os.rename(folder, target)
+                publish(folder, target, ["feats.scp"])
     return Summary(len(kept), int(written["frames"].sum(dtype=np.int64)), frontend.dim, len(data) - len(kept))
 
 

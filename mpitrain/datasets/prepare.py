@@ -10,15 +10,20 @@ from pathlib import Path
 from mpitrain.audio.containers import is_audio
 from mpitrain.errors import InputError
 from mpitrain.kaldi.datadir import TABLES
-from mpitrain.kaldi.staging import staged
 from mpitrain.kaldi.streams import open_file
 from mpitrain.kaldi.tables import shorten, write_speakers, write_table
+from mpitrain.output import claim_folder
 
 Parts = tuple[str, ...]
 
 _NOT_IN_IDS = re.compile(r"[\s\0-\x1f\x7f]+")
 # The line would break, be read as another path, or be taken for a command.
 _NOT_IN_TABLES = re.compile(r"[\n\r\x1a\ufeff\ud800-\udfff]|[\s|]$")
+_CORPUS_PART = re.compile(
+    r"(?i)(.*[-_ ])?(train(ing)?|dev|valid(ation)?|val|test|eval|wavs?|flac|aac|audio|data|(fe)?male)"
+    r"([-_ \d].*)?"
+)
+"""What the folders above a corpus's speakers are often called: train-clean-100, vox1_dev_wav, wav48."""
 
 
 @dataclass
@@ -28,6 +33,8 @@ class Prepared:
     sessions: int = 0
     skipped: dict[str, list[str]] = field(default_factory=dict)
     """Reason → paths below the audio folder."""
+    too_high: str | None = None
+    """A sign that the first level of folders is not the speakers."""
 
 
 class _Names:
@@ -85,6 +92,21 @@ def _why_skipped(path: str, parts: Parts) -> str | None:
     return "a name that wav.scp cannot hold" if _NOT_IN_TABLES.search(path) else None
 
 
+def _sign_of_too_high(files: list[Parts]) -> str | None:
+    speakers = sorted({parts[0] for parts in files})
+    subfolders = len({parts[:2] for parts in files if len(parts) > 2})
+    named = ", ".join(map(shorten, speakers[:3])) + (", …" if len(speakers) > 3 else "")
+    if len(speakers) == 1:
+        return f"only one speaker, {named}"
+    if sum(len(parts) > 3 for parts in files) > len(files) / 2:
+        return f"most files lie deeper than SPEAKER/SESSION/FILE, below the speakers {named}"
+    if sum(len(parts) > 2 and bool(_CORPUS_PART.fullmatch(parts[0])) for parts in files) > len(files) / 2:
+        return f"the speakers {named} are named like the parts of a corpus"
+    if len(speakers) <= 4 and subfolders >= 2 * len(speakers) ** 2:
+        return f"only {len(speakers)} speakers, {named}, have {subfolders:,} sessions"
+    return None
+
+
 def prepare(audio_dir: Path, data_dir: Path) -> Prepared:
     """Write wav.scp, utt2spk, spk2utt and, where there is a middle level, utt2session.
 
@@ -93,28 +115,30 @@ def prepare(audio_dir: Path, data_dir: Path) -> Prepared:
     root, result = os.path.realpath(audio_dir), Prepared()
     utterances, speakers, sessions = _Names(), _Names(), _Names()
     rows: list[tuple[str, str, str, str]] = []
-    with staged(data_dir, [*TABLES, "spk2utt"]) as scratch:
-        for parts in _walk(root, (), frozenset()):
-            if parts[-1] == scratch.name:
-                continue
-            path = os.path.join(root, *parts)
-            if reason := _why_skipped(path, parts):
-                result.skipped.setdefault(reason, []).append(os.path.join(*parts))
-                continue
-            speaker = speakers(parts[:1], parts[0])
-            prefix, stem = "-".join((speaker, *parts[1:-1], "")), os.path.splitext(parts[-1])[0]
-            utterance = utterances(parts, stem if stem.startswith(prefix) else prefix + stem)
-            session = sessions(parts[:2], f"{speaker}-{parts[1]}") if len(parts) > 2 else ""
-            rows.append((utterance, speaker, path, session))
-        if not rows:
-            found = "".join(
-                f"; {reason}: {len(paths)}, such as {shorten(paths[0])}"
-                for reason, paths in result.skipped.items()
-            )
-            raise InputError(
-                f"{audio_dir}: there is no audio in its subfolders{found}. "
-                "Put each speaker's files in a folder named after the speaker."
-            )
+    files: list[Parts] = []
+    output = claim_folder(data_dir, dict.fromkeys([*TABLES, "spk2utt"]))
+    for parts in _walk(root, (), frozenset()):
+        path = os.path.join(root, *parts)
+        if reason := _why_skipped(path, parts):
+            result.skipped.setdefault(reason, []).append(os.path.join(*parts))
+            continue
+        speaker = speakers(parts[:1], parts[0])
+        prefix, stem = "-".join((speaker, *parts[1:-1], "")), os.path.splitext(parts[-1])[0]
+        utterance = utterances(parts, stem if stem.startswith(prefix) else prefix + stem)
+        session = sessions(parts[:2], f"{speaker}-{parts[1]}") if len(parts) > 2 else ""
+        rows.append((utterance, speaker, path, session))
+        files.append(parts)
+    if not rows:
+        found = "".join(
+            f"; {reason}: {len(paths)}, such as {shorten(paths[0])}"
+            for reason, paths in result.skipped.items()
+        )
+        raise InputError(
+            f"{audio_dir}: there is no audio in its subfolders{found}. "
+            "Put each speaker's files in a folder named after the speaker."
+        )
+    result.too_high = _sign_of_too_high(files)
+    with output.publishing() as scratch:
         write_speakers(scratch, (row[0] for row in rows), (row[1] for row in rows))
         write_table(scratch / "wav.scp", ((row[0], row[2]) for row in rows))
         if sessions:

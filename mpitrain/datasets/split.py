@@ -11,7 +11,7 @@ from scipy.sparse.csgraph import connected_components
 from mpitrain.datasets.subset import write_subset
 from mpitrain.errors import InputError
 from mpitrain.kaldi.datadir import read_data_dir
-from mpitrain.kaldi.staging import staged
+from mpitrain.output import claim_folder
 
 PARTS = TRAIN, DEV, TEST = "train", "dev", "test"
 
@@ -129,6 +129,7 @@ def split(
     seed: int = 0,
 ) -> Split:
     """Write train/, dev/ and test/ with its trials. Every utterance goes to exactly one of them."""
+    output = claim_folder(out_dir, dict.fromkeys(PARTS))
     data = read_data_dir(path, allow_commands=True)  # Commands are only copied.
     ids, speakers = data.ids, data.speakers or []
     labels = _label(*map(_numbered, (speakers, data.originals or ids, data.sessions or speakers)))
@@ -157,7 +158,7 @@ def split(
         for pairs, label in (targets, "target"), (nontargets, "nontarget"):
             lines += [f"{ids[a]} {ids[b]} {label}\n" for a, b in pairs.tolist()]
 
-    with staged(out_dir, PARTS) as scratch:
+    with output.publishing() as scratch:
         for name, members in parts.items():
             if speaker_of := {ids[i]: speakers[i] for i in members.tolist()}:
                 write_subset(path, scratch / name, speaker_of)

@@ -8,6 +8,7 @@ import numpy as np
 from mpitrain.config.sampling import SamplingConfig
 from mpitrain.importance.proposal import rates_for, variances
 from mpitrain.report.tables import align
+from mpitrain.tsv import as_tsv
 
 HEADER = "utterance\tspeaker\tpreferred\tcorrect\tloss\tsquared_norm\tprobability\tweight\n"
 
@@ -32,9 +33,7 @@ class Findings:
         rates = rates_for(np.sqrt(self.squares), np.full(count, 1 / count), SamplingConfig())
         numbers = np.array([self.correct, self.losses, self.squares, rates / count, 1 / rates]).T.tolist()
         rows = zip(self.utterances, self.speakers, self.preferred, numbers, strict=True)
-        return HEADER + "".join(
-            "\t".join([*names, *(f"{x:.7g}" for x in row)]) + "\n" for *names, row in rows
-        )
+        return HEADER + as_tsv([*names, *row] for *names, row in rows)
 
     def summary(self, suspects: int) -> dict[str, Any]:
         found = variances(self.squares, np.ones(len(self.squares)), self.mean_square)

@@ -4,8 +4,6 @@ import importlib.util
 import json
 import logging
 import os
-import shutil
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -13,9 +11,10 @@ from typing import Any
 import numpy as np
 
 from mpitrain.errors import Failure, InputError
-from mpitrain.files import write_atomically
+from mpitrain.files import SCRATCH_NAMES, write_atomically
 from mpitrain.inference.folder import StoredModel, read_model
 from mpitrain.inference.model import Model
+from mpitrain.output import Output, claim_file, claim_folder
 
 OPSET = 18
 """With an earlier one, tf2onnx moves transposes through ECAPA's means and breaks the graph."""
@@ -31,26 +30,35 @@ def export_model(source: Path, target: Path, allow_code: bool = False) -> float:
     """Write ONNX if `target` ends in .onnx, and else a SavedModel. Returns the check's largest error."""
     stored = read_model(source, allow_code)
     stored.refuse_piggyback(source, "export")
-    as_onnx = target.suffix.lower() == ".onnx"
-    _check_target(target, as_onnx)
+    if target.suffix.lower() != ".onnx":
+        output = _claim_saved_model(target, source)
+        model = Model(source, allow_code=allow_code)
+        return _to_saved_model(_module(stored), stored, model, output)
+    target = claim_file(target, "an ONNX model", _is_export, [source])
+    if not all(importlib.util.find_spec(name) for name in ("tf2onnx", "onnxruntime")):
+        raise InputError(
+            f"{target}: ONNX needs tf2onnx and onnxruntime. Run `pip install 'mpitrain[export]'`."
+        )
     model = Model(source, allow_code=allow_code)
-    module = _module(stored)
-    target.parent.mkdir(parents=True, exist_ok=True)
-    return (_to_onnx if as_onnx else _to_saved_model)(module, stored, model, target)
+    return _to_onnx(_module(stored), stored, model, target)
 
 
-def _check_target(target: Path, as_onnx: bool) -> None:
-    if as_onnx:
-        if target.is_dir():
-            raise InputError(f"{target}: this is a folder. Give the path of a file.")
-        if not all(importlib.util.find_spec(name) for name in ("tf2onnx", "onnxruntime")):
-            raise InputError(
-                f"{target}: ONNX needs tf2onnx and onnxruntime. Run `pip install 'mpitrain[export]'`."
-            )
-    elif target.exists():
-        own = {"saved_model.pb", "fingerprint.pb", "variables", "assets"}
-        if not target.is_dir() or not {entry.name for entry in target.iterdir()} <= own:
-            raise InputError(f"{target}: it exists and is no SavedModel. Use a new folder, or FILE.onnx.")
+def _is_export(path: Path) -> bool:
+    """Both formats are protocol buffers, which spell out these names."""
+    content = path.read_bytes()
+    return b"\x0eembedding_mean" in content and b"\x08waveform" in content
+
+
+def _claim_saved_model(target: Path, source: Path) -> Output:
+    def is_ours(path: Path) -> bool:
+        own_files = all(file.name.startswith("variables.") for file in path.glob("*"))
+        return own_files and _is_export(target / "saved_model.pb")
+
+    names = dict.fromkeys(("assets", "variables", "fingerprint.pb", "saved_model.pb"), is_ours)
+    others = any(not path.match(SCRATCH_NAMES) for path in target.glob("*"))
+    if target.is_file() or (others and not (target / "saved_model.pb").exists()):
+        raise InputError(f"{target}: it exists and is no SavedModel. Use a new folder, or FILE.onnx.")
+    return claim_folder(target, names, [source])
 
 
 def _module(stored: StoredModel) -> Any:
@@ -122,22 +130,20 @@ def _to_onnx(module: Any, stored: StoredModel, model: Model, target: Path) -> fl
     return difference
 
 
-def _to_saved_model(module: Any, stored: StoredModel, model: Model, target: Path) -> float:
+def _to_saved_model(module: Any, stored: StoredModel, model: Model, output: Output) -> float:
     import tensorflow as tf
 
     module.sample_rate = tf.Variable(model.sample_rate, trainable=False)
     module.embedding_mean = tf.Variable(stored.weights["embedding.mean"], trainable=False)
-    target = target.resolve()
-    with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as scratch:
-        new = Path(scratch) / "new"
-        tf.saved_model.save(module, str(new), signatures=module.embed)
-        loaded = tf.saved_model.load(str(new))
+    with output.publishing() as scratch:
+        try:
+            tf.saved_model.save(module, str(scratch), signatures=module.embed)
+        except tf.errors.OpError as error:  # A full disk arrives as the error that also means no memory.
+            cause = error.message.partition("[Op:")[0].rpartition("; ")[2].splitlines()[0].strip()
+            raise Failure(f"{output.folder}: not written: {cause}. Check the disk, then try again.") from None
+        loaded = tf.saved_model.load(str(scratch))
         serve = loaded.signatures["serving_default"]
-        difference = _compare(lambda waveform: serve(waveform=waveform)["embedding"].numpy(), model, target)
-        if target.exists():
-            shutil.move(target, Path(scratch) / "old")
-        new.rename(target)
-    return difference
+        return _compare(lambda waveform: serve(waveform=waveform)["embedding"].numpy(), model, output.folder)
 
 
 def check_waveforms(rows: int, seconds: float, rate: int) -> np.ndarray:

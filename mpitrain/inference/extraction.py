@@ -7,7 +7,7 @@ import json
 import logging
 import shutil
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -17,12 +17,23 @@ import numpy as np
 from mpitrain import __version__
 from mpitrain.comm import Comm
 from mpitrain.errors import Failure, InputError
-from mpitrain.files import replacing, write_atomically
+from mpitrain.files import publish, replacing, scratch_folder, write_atomically
 from mpitrain.inference.folder import StoredModel
 from mpitrain.inference.shards import Embedded, Windows, cut, embed_shard, own_shards
-from mpitrain.kaldi.archive import ArchiveWriter
+from mpitrain.inference.vector_files import (
+    MAIN_FILE,
+    PARTS,
+    SKIPPED,
+    claim_vector_files,
+    is_data_dir,
+    stale_names,
+    write_vectors,
+)
 from mpitrain.kaldi.tables import read_entries, write_table
+from mpitrain.output import Output
 from mpitrain.pulse import pulse
+from mpitrain.scoring.origin import network_digest
+from mpitrain.tsv import as_tsv
 
 if TYPE_CHECKING:
     from mpitrain.data.corpus import Corpus
@@ -30,36 +41,41 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-PARTS = ".parts"
-
 
 @dataclass(frozen=True)
-class Output:
+class Request:
     folder: Path
     format: str = "ark"
     speaker_means: bool = False
     windows: Windows | None = None
 
-    def check(self, data: Path) -> None:
-        if self.folder.exists() and not self.folder.is_dir():
-            raise InputError(f"{self.folder}: this is a file. Give a folder for the embeddings.")
-        if self.windows and any((self.folder / name).exists() for name in ("wav.scp", "feats.scp")):
+    def claim(self, model: Path, data: Path) -> Output:
+        if self.windows and is_data_dir(self.folder):
             raise InputError(
                 f"{self.folder}: this is a data directory, and --window writes `segments`. Use another."
             )
         if self.speaker_means and data.is_dir() and not (data / "utt2spk").exists():
             raise InputError(f"{data}: there is no utt2spk, which --speaker-means needs. Write one.")
+        windowed = self.windows is not None
+        return claim_vector_files(self.folder, self.format, self.speaker_means, windowed, [model, data])
 
 
-def extract(stored: StoredModel, embedder: Embedder, corpus: Corpus, output: Output, comm: Comm) -> None:
-    """Collective. Every rank must see the output folder."""
+def extract(
+    stored: StoredModel,
+    embedder: Embedder,
+    corpus: Corpus,
+    request: Request,
+    output: Output | None,
+    comm: Comm,
+) -> None:
+    """Collective. Every rank must see the folder, and rank 0 has claimed it as `output`."""
     shards = cut(corpus, np.arange(len(corpus)))
-    parts = output.folder / PARTS / comm.share(_fingerprint(stored, corpus, output.windows))
+    parts = request.folder / PARTS / comm.share(_fingerprint(stored, corpus, request.windows))
     paths = [parts / f"{shard}.npz" for shard in range(len(shards))]
     wanted = []
     with comm.together():
         if comm.rank == 0:
-            window_names = _WindowNames(corpus) if output.windows else None
+            window_names = _WindowNames(corpus) if request.windows else None
             if not parts.exists():
                 shutil.rmtree(parts.parent, ignore_errors=True)  # Of another model, or other data.
             parts.mkdir(parents=True, exist_ok=True)
@@ -73,12 +89,19 @@ def extract(stored: StoredModel, embedder: Embedder, corpus: Corpus, output: Out
         )
     for shard in own_shards(corpus, shards, wanted, comm):
         parts.mkdir(parents=True, exist_ok=True)
-        _save(paths[shard], embed_shard(embedder, corpus, shards[shard], output.windows))
+        _save(paths[shard], embed_shard(embedder, corpus, shards[shard], request.windows))
     comm.barrier()
     with comm.together():
-        if comm.rank == 0:
-            _join(paths, corpus, output, embedder.network.dim, window_names)
-            shutil.rmtree(parts.parent, ignore_errors=True)
+        if output:
+            with scratch_folder(output.folder) as scratch:
+                count, skipped = _join(
+                    paths, corpus, request, scratch, stored, embedder.network.dim, window_names
+                )
+                publish(scratch, output.folder, stale_names(output, scratch, request.format))
+            log.info("Wrote %s embeddings: %s", f"{count:,}", output.folder / MAIN_FILE[request.format])
+            if skipped:
+                message = "%d utterances have no embedding, and are listed in %s. %r: %s"
+                log.warning(message, len(skipped), output.folder / SKIPPED, *next(iter(skipped.items())))
 
 
 def _fingerprint(stored: StoredModel, corpus: Corpus, windows: Windows | None) -> str:
@@ -152,10 +175,17 @@ class _WindowNames:
 
 
 def _join(
-    paths: list[Path], corpus: Corpus, output: Output, dim: int, window_names: _WindowNames | None
-) -> None:
+    paths: list[Path],
+    corpus: Corpus,
+    request: Request,
+    scratch: Path,
+    stored: StoredModel,
+    dim: int,
+    window_names: _WindowNames | None,
+) -> tuple[int, dict[str, str]]:
+    """Write all files to `scratch`. Returns the number of vectors, and the reasons for those missing."""
     failed: dict[int, str] = {}
-    speakers = corpus.speakers if output.speaker_means else []
+    speakers = corpus.speakers if request.speaker_means else []
     sums, counts = np.zeros((len(speakers), dim)), np.zeros(len(speakers), np.int64)
 
     def entries() -> Iterator[tuple[str, np.ndarray]]:
@@ -173,37 +203,15 @@ def _join(
             name, reason = next(iter(explain_failures(corpus, failed).items()))
             raise InputError(f"{corpus.path}: no utterance can be embedded. The first is {name!r}: {reason}")
 
-    written, path = _write(output, "xvector", entries())
-    log.info("Wrote %s embeddings: %s", f"{written:,}", path)
+    origin = {"model": network_digest(stored.weights)}
+    count = write_vectors(scratch / f"xvector.{request.format}", request.folder, entries(), origin)
     if window_names:
-        write_table(output.folder / "segments", window_names.segments)
+        write_table(scratch / "segments", window_names.segments)
     if speakers:
         present = np.flatnonzero(counts)
-        _write(output, "spk_xvector", ((speakers[s], sums[s] / counts[s]) for s in present))
-        write_table(output.folder / "num_utts.ark", ((speakers[s], counts[s]) for s in present))
-    _list_skipped(output.folder / "skipped.tsv", explain_failures(corpus, failed))
-
-
-def _write(output: Output, stem: str, entries: Iterable[tuple[str, np.ndarray]]) -> tuple[int, Path]:
-    if output.format == "npz":
-        ids, vectors = zip(*entries, strict=True)
-        with replacing(path := output.folder / f"{stem}.npz") as file:
-            np.savez(file, ids=np.array(ids), embeddings=np.array(vectors, np.float32))
-        return len(ids), path
-    count = 0
-    with ArchiveWriter(output.folder / f"{stem}.ark", path := output.folder / f"{stem}.scp") as writer:
-        for name, vector in entries:
-            writer.write(name, vector)
-            count += 1
-    return count, path
-
-
-def _list_skipped(path: Path, reasons: dict[str, str]) -> None:
-    if not reasons:
-        path.unlink(missing_ok=True)
-        return
-    write_atomically(path, "".join(f"{name}\t{reason}\n" for name, reason in reasons.items()))
-    name, reason = next(iter(reasons.items()))
-    log.warning(
-        "%d utterances have no embedding, and are listed in %s. %r: %s", len(reasons), path, name, reason
-    )
+        means = ((speakers[s], sums[s] / counts[s]) for s in present)
+        write_vectors(scratch / f"spk_xvector.{request.format}", request.folder, means, origin)
+        write_table(scratch / "num_utts.ark", ((speakers[s], counts[s]) for s in present))
+    if skipped := explain_failures(corpus, failed):
+        write_atomically(scratch / SKIPPED, as_tsv(skipped.items()))
+    return count, skipped

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,7 +11,7 @@ import safetensors.numpy
 from mpitrain import __version__
 from mpitrain.config.schema import LossConfig, ModelConfig
 from mpitrain.errors import InputError
-from mpitrain.files import sync_folder, write_atomically
+from mpitrain.files import publishing, write_atomically
 from mpitrain.frontend.record import FrontEnd
 from mpitrain.scoring.records import read_record
 
@@ -58,21 +57,9 @@ def write_model(folder: Path, stored: StoredModel) -> None:
         "scoring_method": stored.scoring_method,
         "classes": list(stored.classes),
     }
-    folder = Path(folder).resolve()
-    new, old = (folder.with_name(f".{folder.name}.{word}") for word in ("new", "old"))
-    new.mkdir(parents=True, exist_ok=True)
-    write_atomically(new / WEIGHTS, weights)
-    write_atomically(new / RECORD, json.dumps(record, indent=2, ensure_ascii=False) + "\n")
-    sync_folder(new)
-    if folder.exists():
-        for entry in list(folder.iterdir()):
-            if entry.name not in (RECORD, WEIGHTS):  # The user's own files stay.
-                entry.replace(new / entry.name)
-        shutil.rmtree(old, ignore_errors=True)
-        folder.rename(old)
-    new.rename(folder)
-    sync_folder(folder.parent)
-    shutil.rmtree(old, ignore_errors=True)
+    with publishing(Path(folder), [WEIGHTS, RECORD]) as scratch:
+        write_atomically(scratch / WEIGHTS, weights)
+        write_atomically(scratch / RECORD, json.dumps(record, indent=2, ensure_ascii=False) + "\n")
 
 
 def find_model(model: str | Path) -> Path:
@@ -85,6 +72,12 @@ def find_model(model: str | Path) -> Path:
         raise InputError(f"{path}: this run has no model/ yet. Let `mpitrain train` finish it.")
     cause = f"it holds no {RECORD}" if path.is_dir() else "no such folder"
     raise InputError(f"{path}: {cause}. Give a run directory or its model/ folder.")
+
+
+def model_identity(model: str | Path) -> tuple[str, int]:
+    """The checksum and the step of the weights, which are not read."""
+    with read_record(find_model(model) / RECORD, FORMAT, "a model") as record:
+        return str(record["weights_sha256"]), int(record["step"])
 
 
 def read_model(model: str | Path, allow_code: bool = False) -> StoredModel:

@@ -4,20 +4,21 @@ import json
 import logging
 import math
 import os
-import zipfile
-import zlib
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from mpitrain.config.load import load_config
 from mpitrain.config.schema import Config
 from mpitrain.errors import InputError
+from mpitrain.inference.folder import WEIGHTS, model_identity
+from mpitrain.report.evaluations import Evaluation, read_evaluation
 from mpitrain.report.measured import Timing
 from mpitrain.report.style import colour
 from mpitrain.report.timing import load_timing
@@ -28,19 +29,6 @@ log = logging.getLogger(__name__)
 class Series(NamedTuple):
     steps: np.ndarray
     values: np.ndarray
-
-
-@dataclass(frozen=True)
-class Evaluation:
-    """What one `mpitrain eval` left. The scores of each class are sorted."""
-
-    name: str
-    data: str
-    metrics: dict[str, Any]
-    targets: np.ndarray
-    nontargets: np.ndarray
-    embeddings: np.ndarray
-    speakers: np.ndarray
 
 
 @dataclass
@@ -82,21 +70,49 @@ def _read_metrics(path: Path, run: Run) -> None:
         run.notes.append(f"{path}:{damaged[0]}: this line is damaged. Lines left out: {len(damaged)}.")
 
 
-def _read_evaluation(path: Path) -> Evaluation:
-    try:
-        metrics = json.loads(path.with_suffix(".json").read_bytes())
-        with open(path, "rb") as file, np.load(file, allow_pickle=False) as arrays:
-            scores, targets = arrays["scores"].astype(np.float64), arrays["targets"].astype(bool)
-            embeddings, speakers = arrays["embeddings"].astype(np.float32), arrays["speakers"].astype(str)
-        numbers = [metrics[key] for key in ("eer", "min_dcf", "act_dcf", "cllr")]
-        whole = 0 < targets.sum() < len(targets) and embeddings.ndim == 2 and len(embeddings) == len(speakers)
-        if not (whole and all(np.isfinite(values).all() for values in (scores, embeddings, numbers))):
-            raise ValueError
-        data = path.stem.rpartition(f"-{metrics['method']}")[0] or path.stem
-        classes = np.sort(scores[targets]), np.sort(scores[~targets])
-    except (OSError, ValueError, TypeError, LookupError, EOFError, zipfile.BadZipFile, zlib.error):
-        raise InputError(f"{path}: it or its .json is damaged. Run `mpitrain eval` again.") from None
-    return Evaluation(path.stem, data, metrics, *classes, embeddings, speakers)
+def _predates_model(path: Path, run_dir: Path) -> bool:
+    """By the files' times: training writes config.yaml when it starts, and the model when it ends."""
+    with suppress(OSError):
+        files = path, run_dir / "config.yaml", run_dir / "model" / WEIGHTS
+        evaluated, started, ended = (file.stat().st_mtime for file in files)
+        return evaluated + 1 < started <= ended  # A copy has new times, in any order but close together.
+    return False
+
+
+def _read_evaluations(run: Run) -> None:
+    """Those of other weights than the run's model has are left out."""
+    weights, step = None, math.inf
+    with suppress(InputError):
+        weights, step = model_identity(run.path / "model")
+    for path in sorted((run.path / "eval").glob("*.npz")):
+        try:
+            evaluation = read_evaluation(path)
+        except InputError as error:
+            run.notes.append(str(error))
+            continue
+        source = evaluation.source
+        if weights and (source.weights != weights if source else _predates_model(path, run.path)):
+            run.notes.append(f"{path}: left out, as it is of older weights. Run `mpitrain eval` again.")
+            continue
+        if not source:
+            run.notes.append(f"{path}: it does not record its weights. Run `mpitrain eval` again to be sure.")
+        run.evaluations.append(evaluation)
+    if run.evaluations and not (run.path / "done").exists() and (run.last("step", "step") or 0) > step:
+        run.notes.append(f"{run.path}: the evaluations are of step {step}, and training has gone on since.")
+
+
+def _tell_lists_apart(runs: list[Run]) -> None:
+    """Results share a plot by their `data`, which different trial lists must therefore not have in common."""
+    lists: dict[str, list[str]] = defaultdict(list)
+    for run in runs:
+        for index, result in enumerate(run.evaluations):
+            if result.source:
+                digests, digest = lists[result.data], result.source.trials_digest
+                digests += [digest] if digest not in digests else []
+                if number := digests.index(digest):
+                    data = f"{result.data} (list {number + 1})"
+                    name = data + result.name.removeprefix(result.data)
+                    run.evaluations[index] = replace(result, data=data, name=name)
 
 
 def _read_run(run: Run) -> Run:
@@ -113,11 +129,7 @@ def _read_run(run: Run) -> Run:
         run.timing = load_timing(run.path) if (run.path / "timing.json").exists() else None
     except InputError as error:
         run.notes.append(str(error))
-    for path in sorted((run.path / "eval").glob("*.npz")):
-        try:
-            run.evaluations.append(_read_evaluation(path))
-        except InputError as error:
-            run.notes.append(str(error))
+    _read_evaluations(run)
     for note in run.notes:
         log.warning("%s", note)
     return run
@@ -136,4 +148,6 @@ def _names(paths: Sequence[Path]) -> list[str]:
 def read_runs(paths: Sequence[Path]) -> list[Run]:
     paths = list({os.path.realpath(path): path for path in paths}.values())
     named = enumerate(zip(paths, _names(paths), strict=True))
-    return [_read_run(Run(path, name, colour(number))) for number, (path, name) in named]
+    runs = [_read_run(Run(path, name, colour(number))) for number, (path, name) in named]
+    _tell_lists_apart(runs)
+    return runs

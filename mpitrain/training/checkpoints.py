@@ -22,7 +22,7 @@ import numpy as np
 import safetensors.numpy
 
 from mpitrain.errors import Failure, InputError
-from mpitrain.files import sync_folder
+from mpitrain.files import publish, sync_folder
 from mpitrain.pulse import pulse
 
 log = logging.getLogger(__name__)
@@ -30,6 +30,7 @@ log = logging.getLogger(__name__)
 FORMAT = 1
 ARRAYS, STATE = "arrays.safetensors", "state.json"
 _NAME = re.compile(r"(0|[1-9][0-9]*)(\.replaced)?")
+_LEFTOVER = re.compile(r"\.[0-9]+\.(partial|removed)")
 _CHUNK = 16 << 20
 
 
@@ -74,7 +75,7 @@ class Checkpoints:
         names = os.listdir(self.folder) if self.folder.is_dir() else []
         return sorted({int(match[1]) for name in names if (match := _NAME.fullmatch(name))})
 
-    def _path(self, step: int) -> Path:
+    def path(self, step: int) -> Path:
         # A folder cannot be renamed over another, so saving a step twice has a moment with only the old one.
         path, replaced = self.folder / str(step), self.folder / f"{step}.replaced"
         return replaced if not path.exists() and replaced.exists() else path
@@ -98,7 +99,6 @@ class Checkpoints:
             partial.mkdir()
             _write_synced(partial / ARRAYS, arrays)
             _write_synced(partial / STATE, json.dumps(record, indent=1).encode() + b"\n")
-            sync_folder(partial)
             self._put_in_place(partial, checkpoint.step)
         except OSError as error:
             shutil.rmtree(partial, ignore_errors=True)
@@ -119,21 +119,19 @@ class Checkpoints:
         for damaged in sorted(self._damaged & set(self.steps())):
             aside = self.folder / f"{damaged}.damaged"
             shutil.rmtree(aside, ignore_errors=True)
-            self._path(damaged).rename(aside)
+            self.path(damaged).rename(aside)
         self._damaged.clear()
         path, replaced = self.folder / str(step), self.folder / f"{step}.replaced"
         if path.exists():
             path.rename(replaced)
-        partial.rename(path)
-        sync_folder(self.folder)
+        publish(partial, path)
         sync_folder(self.folder.parent)
 
     def _remove_leftovers(self) -> None:
         """Remove what a killed job was writing or removing."""
-        for path in [*self.folder.glob(".*.partial"), *self.folder.glob(".*.removed")]:
-            shutil.rmtree(path, ignore_errors=True)
-        for path in self.folder.glob("*.replaced"):
-            if path.with_suffix("").exists():
+        for path in list(self.folder.iterdir()):
+            replaced = path.suffix == ".replaced" and path.stem.isdecimal() and path.with_suffix("").exists()
+            if replaced or _LEFTOVER.fullmatch(path.name):
                 shutil.rmtree(path, ignore_errors=True)
 
     def _prune(self, newest: int, protect: Collection[int]) -> None:
@@ -141,11 +139,11 @@ class Checkpoints:
         for step in earlier[: -max(self.keep, 1)]:
             if step not in protect:
                 # Renamed first, so that a half-removed checkpoint is never taken for a damaged one.
-                self._path(step).rename(self.folder / f".{step}.removed")
+                self.path(step).rename(self.folder / f".{step}.removed")
         self._remove_leftovers()
 
     def load(self, step: int) -> Checkpoint:
-        path = self._path(step)
+        path = self.path(step)
         if not path.exists():
             known = ", ".join(map(str, self.steps())) or "none"
             raise InputError(f"{path}: there is no such checkpoint. Steps that have one: {known}.")

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import shutil
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import asdict
@@ -11,20 +12,19 @@ from typing import Any
 from mpitrain.comm import Comm
 from mpitrain.config.schema import Config
 from mpitrain.config.show import dump_config
+from mpitrain.data.bad import LIST_NAME
 from mpitrain.ending import ending
 from mpitrain.errors import InputError
-from mpitrain.files import write_atomically
+from mpitrain.files import replacing, write_atomically
 from mpitrain.parameters import Weights
 from mpitrain.training.checkpoints import Checkpoint, Checkpoints
 from mpitrain.training.lease import Lease
 from mpitrain.training.metrics_log import MetricsLog
 from mpitrain.training.progress import log_to_file
+from mpitrain.training.run_dir import DONE, HEADER
 from mpitrain.training.state import RunState
 
 log = logging.getLogger(__name__)
-
-HEADER = "# The full config of this run, written by mpitrain train.\n"
-DONE = "done"
 
 
 def _with_absolute_paths(config: Config) -> Config:
@@ -38,6 +38,13 @@ def _with_absolute_paths(config: Config) -> Config:
     )
 
 
+def _unshare(path: Path) -> None:
+    """A copy made by `cp -al` shares its files with the original, which appending would change too."""
+    if path.is_file() and path.stat().st_nlink > 1:
+        with open(path, "rb") as shared, replacing(path) as own:
+            shutil.copyfileobj(shared, own)
+
+
 class RunFolder:
     def __init__(self, config: Config, comm: Comm, stack: ExitStack) -> None:
         """Take the directory for this job, until `stack` closes."""
@@ -45,8 +52,6 @@ class RunFolder:
         self.checkpoints = Checkpoints(self.path, config.train.keep_checkpoints)
         with comm.together():
             if self._writes:
-                if self.path.exists() and not self.path.is_dir():
-                    raise InputError(f"run_dir: {self.path} is a file. Choose a folder.")
                 self._lease = stack.enter_context(Lease(self.path))
 
     def latest(self) -> Checkpoint | None:
@@ -68,8 +73,8 @@ class RunFolder:
         marker = self.path / DONE
         return (
             marker.is_file()
-            and marker.read_text() == self._result(config, step)
-            and (self.path / "model").is_dir()
+            and marker.read_bytes() == self._result(config, step).encode()
+            and (self.path / "model/model.json").is_file()
         )
 
     def begin(self, config: Config, step: int) -> None:
@@ -77,6 +82,8 @@ class RunFolder:
         ending.log_file = self.path / "train.log"
         if not self._writes:
             return
+        for name in "metrics.jsonl", "train.log", LIST_NAME:
+            _unshare(self.path / name)
         resumed_after = step if step else -1
         self._metrics = MetricsLog(self.path, resumed_after, config.train.tensorboard)
         self._stack.callback(self._metrics.close)

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from mpitrain.errors import InputError
-from mpitrain.files import replacing
+from mpitrain.files import naming, replacing
 from mpitrain.pulse import pulse
 
 
@@ -56,8 +56,8 @@ class _TensorBoard:
             ) from None
         folder.mkdir(exist_ok=True)
         name = f"events.out.tfevents.{time.time():.6f}.{socket.gethostname()}"
-        self._event = event_pb2.Event
-        self._records = RecordWriter(open(folder / name, "wb"))  # noqa: SIM115
+        self._event, self._path = event_pb2.Event, folder / name
+        self._records = RecordWriter(open(self._path, "wb"))  # noqa: SIM115
         self._put(self._event(file_version="brain.Event:2"))
         # Tells TensorBoard to forget the steps that are about to be repeated.
         restart = event_pb2.SessionLog(status=event_pb2.SessionLog.START)
@@ -65,8 +65,9 @@ class _TensorBoard:
 
     def _put(self, event: Any) -> None:
         event.wall_time = time.time()
-        self._records.write(event.SerializeToString())
-        self._records.flush()
+        with naming(self._path):
+            self._records.write(event.SerializeToString())
+            self._records.flush()
 
     def write(self, record: Mapping[str, Any]) -> None:
         group = {"step": "train", "check": "dev"}.get(record.get("event", ""))
@@ -79,7 +80,8 @@ class _TensorBoard:
         self._put(event)
 
     def close(self) -> None:
-        self._records.close()
+        with naming(self._path):
+            self._records.close()
 
 
 class MetricsLog:
@@ -95,17 +97,15 @@ class MetricsLog:
     def write(self, record: Mapping[str, Any]) -> None:
         record = _plain(record)
         line = json.dumps(record).encode() + b"\n"
-        try:
+        with naming(self.path):
             while line:
                 line = line[self._file.write(line) :]
-        except OSError as error:
-            error.filename = self.path
-            raise
         if self._board is not None:
             self._board.write(record)
 
     def sync(self) -> None:
-        os.fsync(self._file.fileno())
+        with naming(self.path):
+            os.fsync(self._file.fileno())
 
     def close(self) -> None:
         self._file.close()

@@ -75,6 +75,22 @@ def test_links_are_followed_but_not_in_circles(tmp_path):
     assert read_data_dir(root / "data").ids == ["a-1", "b-1"]
 
 
+@pytest.mark.parametrize(
+    ("names", "sign"),
+    [
+        (["wav/a/1.wav", "wav/b/1.wav"], "only one speaker"),
+        (["vox1/a/x/1.wav", "vox2/b/y/1.wav"], "deeper"),
+        (["train-clean/a/1.wav", "test/b/1.wav"], "parts of a corpus"),
+        ([f"{site}/s{n}/1.wav" for site in ("oslo", "rome") for n in range(5)], "have 10 sessions"),
+        ([f"{speaker}/s{n}/1.wav" for speaker in ("devi", "valerie") for n in range(3)], None),
+        (["train/1.wav", "test/1.wav"], None),
+    ],
+)
+def test_a_folder_too_high_is_noticed(tmp_path, names, sign):
+    found = prepare(tree(tmp_path / "audio", *names), tmp_path / "data").too_high
+    assert sign in found if sign else found is None
+
+
 def test_nothing_is_overwritten_or_left_behind(tmp_path):
     root = tree(tmp_path / "audio", "a/1.wav")
     for folder, message in (root / "a", "outside a speaker's folder: 1"), (root / "none", "No such file"):

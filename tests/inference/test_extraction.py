@@ -95,6 +95,28 @@ def test_parts_of_another_model_are_not_resumed(xvector, voices, extracted, tmp_
     assert (tmp_path / "xvector.ark").read_bytes() == (extracted / "xvector.ark").read_bytes()
 
 
+def test_no_file_of_an_earlier_extraction_stays_beside_other_vectors(xvector, tmp_path):
+    def files_after(data, *options):
+        command("extract", xvector, data, tmp_path / "out", *options)
+        return {path.name for path in (tmp_path / "out").iterdir() if "origin" not in path.name}
+
+    first = audio_dir(tmp_path / "first", a=noise(1), **{'="b"': noise(0)})
+    (first / "utt2spk").write_text('a x\n="b" x\n')
+    assert {"spk_xvector.ark", "num_utts.ark", "skipped.tsv"} < files_after(first, "--speaker-means")
+    assert (tmp_path / "out/skipped.tsv").read_text().startswith('''"'=""b"""\t''')
+    (tmp_path / "out/notes").write_text("mine")
+    assert files_after(first, "--format", "npz") == {
+        "xvector.ark",
+        "xvector.scp",
+        "xvector.npz",
+        "skipped.tsv",
+        "notes",
+    }
+    second = audio_dir(tmp_path / "second", a=noise(1, seed=1))
+    assert files_after(second, "--window", 0.5) == {"xvector.ark", "xvector.scp", "segments", "notes"}
+    assert files_after(second, "--format", "npz") == {"xvector.npz", "notes"}
+
+
 def test_short_audio_is_padded_long_audio_chunked_and_the_rest_listed(xvector, tmp_path, monkeypatch):
     monkeypatch.setattr(embedder, "CHUNK_FRAMES", 200)
     recordings = {"empty": noise(0), "long": noise(5), "silent": 0 * noise(1), "tiny": noise(0.01)}
@@ -168,6 +190,17 @@ def test_eval_takes_base_vectors_and_needs_one_for_each_utterance(voices, tmp_pa
     part = write_vectors(tmp_path / "part.ark", list(speakers)[1:], perfect[1:])
     with pytest.raises(InputError, match=f"'{next(iter(speakers))}' is missing from .*part.scp"):
         command("eval", model, voices, "--base-vectors", part)
+
+
+def test_eval_keeps_a_result_for_each_list(xvector, tmp_path):
+    data = audio_dir(tmp_path / "data", a=noise(1), b=noise(1, 1), c=noise(1, 2))
+    shutil.copytree(xvector, tmp_path / "run/model")
+    for folder, other in ("data", "b"), ("x/lists", "a"), ("y/lists", "b"), ("x/lists", "a"):
+        (tmp_path / folder).mkdir(parents=True, exist_ok=True)
+        (tmp_path / folder / "trials").write_text(f"a b target\nc {other} nontarget\n")
+        command("eval", tmp_path / "run", data, "--trials", tmp_path / folder / "trials")
+    kept = sorted(path.stem.rpartition("-data-")[2] for path in tmp_path.glob("run/eval/*.npz"))
+    assert kept == ["dplda", "lists-trials-2-dplda", "lists-trials-dplda"]
 
 
 def test_eval_drops_no_trial(xvector, tmp_path):

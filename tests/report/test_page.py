@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import sys
 from argparse import Namespace
@@ -13,7 +14,7 @@ from mpitrain.cli import report
 from mpitrain.config.schema import Config
 from mpitrain.config.show import dump_config
 from mpitrain.errors import Failure, InputError
-from mpitrain.inference.trial_run import keep_result
+from mpitrain.report.evaluations import Source, keep_evaluation
 from mpitrain.report.measured import Timing
 from mpitrain.report.page import render
 from mpitrain.report.runs import Series, read_runs
@@ -40,6 +41,16 @@ def clusters(count, each, dim=8):
     )
 
 
+def keep(folder, weights="w1", trials="list"):
+    # Targets 1, 3, 4, 5 and nontargets -2, -1, 0, 2: the hull crosses the diagonal at 1/8.
+    scores, targets = np.array([1.0, 3, 4, 5, -2, -1, 0, 2]), np.arange(8) < 4
+    result = evaluate(scores, targets, [Cost(0.01)]) | {"method": "cosine"}
+    vectors = Embeddings("test", [f"u{n}" for n in range(20)], clusters(5, 4))
+    name, source = ("<s>set-1.2", "cosine-asnorm"), Source(weights, ["data"], trials, trials)
+    speakers = np.repeat(SPEAKERS, 4).tolist()
+    keep_evaluation(folder / "eval", name, source, result, scores, targets, vectors, speakers)
+
+
 def make_run(folder, steps=60, lr=0.1, evaluated=False):
     folder.mkdir(parents=True)
     config = Config(run_dir=str(folder), data={"train": "<i>t"}, optim={"lr": lr})
@@ -49,12 +60,7 @@ def make_run(folder, steps=60, lr=0.1, evaluated=False):
     (folder / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
     if evaluated:
         save_timing(folder, two_ranks(), ["<u>host", "beta"], FACTS)
-        # Targets 1, 3, 4, 5 and nontargets -2, -1, 0, 2: the hull crosses the diagonal at 1/8.
-        scores, targets = np.array([1.0, 3, 4, 5, -2, -1, 0, 2]), np.arange(8) < 4
-        result = evaluate(scores, targets, [Cost(0.01)]) | {"method": "cosine"}
-        vectors = Embeddings("test", [f"u{n}" for n in range(20)], clusters(5, 4))
-        stem = folder / "eval" / "<s>set-1.2-cosine-asnorm"
-        keep_result(stem, result, scores, targets, vectors, np.repeat(SPEAKERS, 4).tolist())
+        keep(folder)
     return folder
 
 
@@ -130,11 +136,50 @@ def test_damaged_parts_are_named_and_the_rest_is_shown(tmp_path):
         assert text in html
 
 
+def give_model(folder, weights, step=60):
+    (folder / "model").mkdir(exist_ok=True)
+    (folder / "model/weights.safetensors").write_text(weights)
+    (folder / "model/model.json").write_text(
+        json.dumps({"format": 1, "weights_sha256": weights, "step": step})
+    )
+
+
+def test_an_evaluation_of_older_weights_is_left_out_or_dated(tmp_path):
+    folder = make_run(tmp_path / "run", evaluated=True)
+    for weights, step, shown, note in ("w1", 60, 1, ""), ("w1", 30, 1, "of step 30"), ("w2", 60, 0, "older"):
+        give_model(folder, weights, step)
+        (run,) = read_runs([folder])
+        assert len(run.evaluations) == shown and len(run.notes) == bool(note) and note in "".join(run.notes)
+
+
+def test_an_evaluation_that_records_no_weights_is_judged_by_its_age(tmp_path):
+    folder = make_run(tmp_path / "run", evaluated=True)
+    give_model(folder, "w2")
+    with np.load(path := next(folder.glob("eval/*.npz"))) as file:
+        arrays = {key: file[key] for key in file if key != "source"}
+    np.savez(path, **arrays)
+    (run,) = read_runs([folder])
+    assert len(run.evaluations) == 1 and "does not record its weights" in run.notes[0]
+    os.utime(path, (0, 0))
+    assert read_runs([folder])[0].evaluations == []
+    keep(folder, "w2")
+    (run,) = read_runs([folder])
+    assert len(run.evaluations) == 1 and not run.notes
+
+
+def test_different_lists_of_one_name_are_kept_and_plotted_apart(tmp_path):
+    first, second = make_run(tmp_path / "a"), make_run(tmp_path / "b")
+    for folder, trials in (first, "easy"), (first, "hard"), (first, "easy"), (second, "hard"):
+        keep(folder, trials=trials)
+    plots = [{(e.source.trials, e.data) for e in run.evaluations} for run in read_runs([first, second])]
+    assert plots == [{("easy", "<s>set-1.2"), ("hard", "<s>set-1.2-2")}, {("hard", "<s>set-1.2 (list 2)")}]
+
+
 def test_bad_arguments_and_a_missing_extra_are_explained(tmp_path, monkeypatch):
     with pytest.raises(InputError, match="has no metrics.jsonl"):
         read_runs([tmp_path])
     folder = make_run(tmp_path / "run", steps=0)
-    with pytest.raises(InputError, match="did not write it"):
+    with pytest.raises(InputError, match="is not a report"):
         report.run(Namespace(runs=[folder], out=folder / "config.yaml"))
     for name in "page", "charts", "sections", "sections.curves":
         monkeypatch.delitem(sys.modules, f"mpitrain.report.{name}")

@@ -7,7 +7,6 @@ from mpitrain.config.keys import all_keys
 from mpitrain.errors import InputError
 from mpitrain.report.bottleneck import find_bottleneck
 from mpitrain.report.measured import Timing
-from mpitrain.report.output import write_output
 from mpitrain.report.tables import as_json, as_text
 from mpitrain.report.timing import format_timing, load_timing, save_timing
 from mpitrain.report.trace import chrome_trace
@@ -141,16 +140,6 @@ def test_the_trace_has_a_row_a_rank_with_the_last_steps_nested():
     for event in slices:
         step = steps[event["args"]["step"]]
         assert step["ts"] <= event["ts"] and event["ts"] + event["dur"] <= step["ts"] + step["dur"]
-
-
-def test_an_output_replaces_its_own_kind_only(tmp_path):
-    write_output(tmp_path / "new/page", "<x>1", signature="<x>")
-    write_output(tmp_path / "new/page", "<x>2", signature="<x>")
-    with pytest.raises(InputError, match="did not write it"):
-        write_output(tmp_path / "new/page", "{}", signature="{")
-    with pytest.raises(InputError, match="not a regular file"):
-        write_output(tmp_path / "new", "{}", signature="{")
-    assert (tmp_path / "new/page").read_text() == "<x>2"
 
 
 RANKS_SCRIPT = """

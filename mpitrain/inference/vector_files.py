@@ -1,0 +1,115 @@
+"""The files that `mpitrain extract` leaves, and how they are told from other files of those names."""
+
+import logging
+import os
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from mpitrain.errors import InputError
+from mpitrain.files import replacing
+from mpitrain.kaldi.archive import ArchiveWriter
+from mpitrain.output import Inputs, Output, Recogniser, begins, claim_folder, is_ours
+from mpitrain.scoring.embeddings import read_embeddings
+from mpitrain.scoring.origin import Origin, write_origin
+
+log = logging.getLogger(__name__)
+
+PARTS, SKIPPED = ".parts", "skipped.tsv"
+MAIN_FILE = {"ark": "xvector.scp", "npz": "xvector.npz"}
+
+_is_npz = begins(r"(?s)PK\x03\x04.{26}ids\.npy")
+_is_origin = begins(r'\{\s*"format": \d+,\s*"sha256": "\w+",\s*"origin"')
+_PART_NAME = re.compile(r"[0-9a-f]{16}(/\d+\.npz|/\.\d+\.npz\.\w+\.partial)?")
+
+
+def is_data_dir(folder: Path) -> bool:
+    return any((folder / name).exists() for name in ("wav.scp", "feats.scp"))
+
+
+def _is_archive(path: Path) -> bool:
+    """Either file of a pair. Kaldi's recipes list numbered archives instead, such as xvector.1.ark."""
+    lists_it = begins(rf"\S+ /.*/{path.stem}\.ark:\d+\n")
+    return lists_it(path.with_suffix(".scp")) and is_ours(path.with_suffix(".ark"), begins(r"\S+ \0BFV "))
+
+
+def _are_parts(folder: Path) -> bool:
+    names = (str(path.relative_to(folder)) for path in folder.rglob("*"))
+    return folder.is_dir() and all(map(_PART_NAME.fullmatch, names))
+
+
+def _beside_vectors(recognise: Recogniser) -> Recogniser:
+    def recognise_beside(path: Path) -> bool:
+        ark, npz = path.with_name("xvector.ark"), path.with_name("xvector.npz")
+        return (is_ours(ark, _is_archive) or is_ours(npz, _is_npz)) and recognise(path)
+
+    return recognise_beside
+
+
+def _names(stem: str, format: str) -> dict[str, Recogniser]:
+    files = (
+        {f"{stem}.npz": _is_npz} if format == "npz" else {f"{stem}.{e}": _is_archive for e in ("ark", "scp")}
+    )
+    return {f"{stem}.{format}.origin.json": _is_origin, **files}
+
+
+def claim_vector_files(folder: Path, format: str, means: bool, windows: bool, inputs: Inputs) -> Output:
+    """Claim what this extraction writes, and what an earlier one wrote that it would leave stale."""
+    known: dict[str, Recogniser] = {
+        PARTS: _are_parts,
+        SKIPPED: _beside_vectors(begins(r"\S+\t[^\t\n]+\n")),
+        "num_utts.ark": _beside_vectors(begins(r"\S+ \d+\n")),
+    }
+    if not is_data_dir(folder):
+        known["segments"] = _beside_vectors(begins(r"\S+-\d{8,}-\d{8,} \S+ \d+\.\d{3} \d+\.\d{3}\n"))
+    for kind in MAIN_FILE:
+        known |= {name: _beside_vectors(own) for name, own in _names("spk_xvector", kind).items()}
+    for kind in sorted(MAIN_FILE, key=lambda kind: kind == format):
+        known |= _names("xvector", kind)
+    written = [PARTS, SKIPPED, *_names("xvector", format)]
+    written += ["num_utts.ark", *_names("spk_xvector", format)] if means else []
+    written += ["segments"] if windows else []
+    # An empty file passes for ours, which is no reason to remove one.
+    earlier = [
+        name for name in known if is_ours(folder / name, known[name]) and os.path.getsize(folder / name)
+    ]
+    return claim_folder(folder, {name: known[name] for name in known if name in written + earlier}, inputs)
+
+
+def write_vectors(
+    path: Path, final_folder: Path, entries: Iterable[tuple[str, np.ndarray]], origin: Origin
+) -> int:
+    """Write an .npz, or an .ark with an .scp that points into `final_folder`. Returns the count."""
+    count = 0
+    if path.suffix == ".npz":
+        ids, vectors = zip(*entries, strict=True)
+        with replacing(path) as file:
+            np.savez(file, ids=np.array(ids), embeddings=np.array(vectors, np.float32))
+        count = len(ids)
+    else:
+        with ArchiveWriter(path, path.with_suffix(".scp"), str(final_folder.resolve() / path.name)) as writer:
+            for name, vector in entries:
+                writer.write(name, vector)
+                count += 1
+    write_origin(path, origin)
+    return count
+
+
+def stale_names(output: Output, scratch: Path, format: str) -> list[str]:
+    """What the new files in `scratch` replace. The same vectors in the other format are not stale."""
+    other, kept = "npz" if format == "ark" else "ark", {}
+    if MAIN_FILE[other] in output.replaces:
+        with suppress(InputError):
+            old = read_embeddings(output.folder / f"xvector.{other}")
+            new = read_embeddings(scratch / f"xvector.{format}")
+            alike = old.ids == new.ids and old.dim == new.dim
+            if alike and np.abs(old.vectors - new.vectors).max() <= 1e-4 * np.abs(new.vectors).max():
+                kept = _names("xvector", other)
+    stale = [name for name in output.replaces if name not in kept]
+    gone = [name for name in stale if (output.folder / name).is_file() and not (scratch / name).exists()]
+    if gone:
+        log.info("Removing what an earlier extraction left in %s: %s", output.folder, ", ".join(gone))
+    return stale

@@ -1,0 +1,149 @@
+"""Every command that writes is given its own inputs, and a stranger's files, as its output."""
+
+import os
+import shutil
+from contextlib import chdir, suppress
+from pathlib import Path
+
+import pytest
+
+from mpitrain.cli.main import COMMANDS
+from mpitrain.errors import InputError
+from mpitrain.report.timing import save_timing
+from tests.report.fake_run import FACTS, two_ranks
+from tests.scoring.samples import command
+
+WRITE_NOTHING = {"check", "config", "validate", "metrics", "verify", "doctor"}
+WRITE_A_FILE = [
+    "score vectors/xvector.scp train/trials {} --model run --backend backend",
+    "eval run train --scores {}",
+    "calibrate train/trials {} scores",
+    "calibrate train/trials {} scores --apply calibration",
+    "measure run train {}",
+    "report run --out {}",
+    "timing run --trace {}",
+    "export run {}.onnx",
+]
+LOGS = "metrics.jsonl timing.json train.log bad_utterances.tsv"
+RUN = f"{LOGS} done checkpoints/1/a model/model.json STOP STOP.seen .lease.1"
+PARTS = ".parts .parts/a .parts/0123456789abcdef/a"
+VECTORS = f"xvector.ark xvector.scp xvector.ark.origin.json skipped.tsv {PARTS}"
+MEANS = "spk_xvector.ark spk_xvector.scp spk_xvector.ark.origin.json num_utts.ark"
+WRITE_A_FOLDER = {
+    "train config.yaml run_dir={}": RUN,
+    "simulate config.yaml run_dir={} parallel.strategy=asgd": RUN,
+    "extract run train {} --speaker-means": f"{VECTORS} {MEANS}",
+    "extract run train {} --format npz --window 0.5": "xvector.npz xvector.npz.origin.json segments",
+    "backend vectors/xvector.scp train/utt2spk {}": "mean.vec transform.mat plda backend.json",
+    "export run {}": "saved_model.pb fingerprint.pb variables/variables.index assets/a",
+    "features train {}": "feats.scp feats.0.ark wav.scp utt2spk frontend.json bad_utterances.tsv",
+    "prepare train {}": "wav.scp utt2spk spk2utt utt2session",
+    "split train {}": "train/wav.scp dev/wav.scp test/trials",
+    "synth {}": "train/wav.scp dev/wav.scp test/trials config.yaml",
+}
+"""Command → the names that it writes or removes."""
+STRANGERS = ["my notes\n", '{"format": 1, "mine": true}\n', "a b 1\na c 0\n"]
+REFUSED = "also an input|exists|is a folder|is a file|holds a model|data directory"
+
+
+def run(template, out):
+    command(*(word.format(out) for word in template.split()))
+
+
+def contents(folder="."):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+@pytest.fixture(scope="module")
+def made(tmp_path_factory):
+    """A run, its data, and all that the commands make of them."""
+    folder = tmp_path_factory.mktemp("outputs") / "inputs"
+    with chdir(shutil.copytree(Path(__file__).parents[1] / "fixtures/format1", folder)):
+        pairs = [(f"s00{a}-00", f"s00{b}-01") for a in range(4) for b in range(4)]
+        Path("train/trials").write_text("".join(f"{a} {b} {int(a[:4] == b[:4])}\n" for a, b in pairs))
+        Path("run/metrics.jsonl").write_text('{"event": "step", "step": 1, "loss": 1.0}\n')
+        save_timing(Path("run"), two_ranks(), ["a", "b"], FACTS)
+        command("extract", "run", "train", "vectors")
+        command("backend", "vectors/xvector.scp", "train/utt2spk", "backend")
+        command("score", "vectors/xvector.scp", "train/trials", "scores")
+        command("calibrate", "train/trials", "calibration", "scores")
+    return folder
+
+
+@pytest.fixture
+def inputs(made, tmp_path, monkeypatch):
+    """The content of every input, which must be the same afterwards."""
+    monkeypatch.chdir(made)
+    before = contents()
+    yield before
+    assert {path: path.read_bytes() for path in before} == before
+
+
+def test_every_command_is_covered():
+    assert {line.split()[0] for line in [*WRITE_A_FILE, *WRITE_A_FOLDER]} | WRITE_NOTHING == set(COMMANDS)
+
+
+@pytest.mark.parametrize("template", WRITE_A_FILE)
+def test_a_file_replaces_no_input_and_no_strangers_file(inputs, tmp_path, template):
+    suffix = ".onnx" if ".onnx" in template else ""
+    # An earlier output of the same kind may be replaced, unless this command reads it too.
+    own = {"score": "scores", "eval": "scores", "calibrate": "calibration"}.get(template.split()[0])
+    paths = [path for path in inputs if path.name != own or own in template.split()[1:]]
+    paths = [path for path in paths if path.suffix != ".wav" or path.stem == "s000-00"]
+    for number, text in enumerate(STRANGERS):
+        (path := tmp_path / f"stranger{number}").write_text(text)
+        paths.append(path)
+    for number, path in enumerate(paths):
+        (link := tmp_path / f"link{number}{suffix}").symlink_to(path.absolute())
+        os.link(path, hard := tmp_path / f"hard{number}{suffix}")
+        for out in (link, hard) if suffix else (link, hard, path):
+            with pytest.raises(InputError, match=REFUSED):
+                run(template, out.with_suffix("") if suffix else out)
+    assert [path.read_text() for path in sorted(tmp_path.glob("stranger*"))] == STRANGERS
+
+
+@pytest.mark.parametrize("template", WRITE_A_FOLDER)
+def test_a_folder_replaces_no_input_and_no_strangers_file(inputs, tmp_path, template):
+    for number, name in enumerate(WRITE_A_FOLDER[template].split()):
+        (path := tmp_path / str(number) / name).parent.mkdir(parents=True)
+        for text in STRANGERS:
+            path.write_text(text)
+            with pytest.raises(InputError, match=REFUSED):
+                run(template, tmp_path / str(number))
+            assert contents(tmp_path / str(number)) == {path: text.encode()}
+    for out in path, "train/wav.scp", "vectors/xvector.ark":
+        with pytest.raises(InputError, match=REFUSED):
+            run(template, out)
+
+
+@pytest.mark.parametrize("template", [line for line in WRITE_A_FOLDER if not line.startswith(("s", "train"))])
+def test_an_input_folder_as_the_output_loses_nothing(made, tmp_path, monkeypatch, template):
+    monkeypatch.chdir(shutil.copytree(made, tmp_path / "copy"))
+    before = contents()
+    for out in "train", "run/model":
+        with suppress(InputError):
+            run(template, out)
+    assert {path: path.read_bytes() for path in before} == before
+
+
+def test_an_archive_that_the_data_points_into_is_an_input(inputs, tmp_path):
+    (tmp_path / "wav.scp").write_text("s000-00 train/wav/s000-00.wav\n")
+    shutil.copy("vectors/xvector.scp", tmp_path / "vad.scp")
+    with pytest.raises(InputError, match="xvector.ark: this is also an input"):
+        command("extract", "run", tmp_path, "vectors")
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        line
+        for line in [*WRITE_A_FILE, *WRITE_A_FOLDER]
+        if line.startswith(("sc", "ev", "cal", "ti", "ext", "b"))
+    ],
+)
+def test_a_command_replaces_its_own_output_and_writes_only_the_names_above(inputs, tmp_path, template):
+    for _ in range(2):
+        run(template, tmp_path / "out")
+    assert contents(tmp_path)
+    if template in WRITE_A_FOLDER:
+        assert set(os.listdir(tmp_path / "out")) <= set(WRITE_A_FOLDER[template].split())
