@@ -29,9 +29,12 @@ def contents(folder):
 
 
 def test_a_failed_write_names_the_final_path_and_the_cause_and_leaves_nothing(tmp_path):
-    with pytest.raises(OSError) as caught, small_disk():
-        with publishing(tmp_path / "out") as scratch, replacing(scratch / "a.npy") as file:
+    def save(path):
+        with replacing(path) as file:
             np.save(file, np.zeros(10**5))
+
+    with pytest.raises(OSError) as caught, small_disk(), publishing(tmp_path / "out") as scratch:
+        save(scratch / "a.npy")
     assert (caught.value.errno, caught.value.filename) == (errno.EFBIG, str(tmp_path / "out/a.npy"))
     with pytest.raises(OSError) as caught, small_disk(), publishing(tmp_path / "out") as scratch:
         (scratch / "plain").write_bytes(bytes(10**5))
