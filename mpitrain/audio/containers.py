@@ -1,34 +1,45 @@
 """Know an audio file by its content, and present it so that libsndfile reads it right."""
 
+import copy
 import os
 import re
-import shutil
 import struct
 
-from mpitrain.errors import InputError
-from mpitrain.kaldi.streams import Stream, run_program
+import numpy as np
+import soundfile
 
-# ffmpeg is told the format, because its own guess may be a playlist that names other files or hosts.
-_FOR_FFMPEG = {
-    "mp4": re.compile(rb"....ftyp", re.DOTALL),
-    "matroska": re.compile(rb"\x1a\x45\xdf\xa3"),
-    "asf": re.compile(rb"\x30\x26\xb2\x75\x8e\x66"),
-    "amr": re.compile(rb"#!AMR"),
-    "aac": re.compile(rb"\xff[\xf0\xf1\xf8\xf9]"),
-}
+from mpitrain.audio import ffmpeg
+from mpitrain.errors import InputError
+from mpitrain.kaldi.streams import Stream
+
+_FOR_FFMPEG = re.compile(
+    rb"....ftyp|\x1a\x45\xdf\xa3|\x30\x26\xb2\x75\x8e\x66|#!AMR|\xff[\xf0\xf1\xf8\xf9]", re.DOTALL
+)
 _FOR_LIBSNDFILE = re.compile(
-    rb"(?:RIFF|RIFX|RF64)....WAVE|riff|fLaC|OggS|NIST_1A|FORM....AIF|\.snd|caff|ID3|\xff[\xe2-\xff]",
+    rb"(?:RIFF|RIFX|RF64)....WAVE|riff|fLaC|OggS|NIST_1A|FORM....AIF|\.snd|caff|ID3|\xff[\xe2-\xfd\xff]",
     re.DOTALL,
 )
 _PACKED_SPHERE = re.compile(rb"sample_coding[^\n]*(shorten|wavpack|shortpack)")
 _FALSE_LENGTHS = 0x7FFF0000
 """A program that writes WAV to a pipe cannot know the length, and states 0 or something above this."""
+_TRIMMED_SAMPLES, _MP3_DELAY = 4 * 1152, 529
+"""The most that a decoder drops from a lossy file's packets: with a header that asks for it, and without."""
+
+
+class SoundReader(soundfile.SoundFile):
+    def seekable(self) -> bool:
+        """Or soundfile seeks after each read, which disturbs MP3 and fails on FLAC from a pipe."""
+        return False
 
 
 def is_audio(head: bytes) -> bool:
-    """Whether a file's first 16 bytes are those of a format that is read. UTF-16 text starts like MPEG."""
-    known = _FOR_LIBSNDFILE.match(head) or any(pattern.match(head) for pattern in _FOR_FFMPEG.values())
-    return bool(known) and not head.startswith(b"\xff\xfe")
+    """Whether a file's first 16 bytes are those of a usual format."""
+    return bool(_FOR_LIBSNDFILE.match(head) or _FOR_FFMPEG.match(head))
+
+
+def holds_audio(stream: Stream) -> bool:
+    """Whether a file is in any format that is read, though it may be damaged."""
+    return is_audio(stream.read(0, 16)) or ffmpeg.has_audio(View(stream))
 
 
 class View:
@@ -39,7 +50,7 @@ class View:
         self.size = max(stream.size - offset, 0)
         self.patches: dict[int, bytes] = {}
         self.error: OSError | None = None
-        """libsndfile calls back into `read`, where an exception would be lost."""
+        """The decoders call back into `read`, where an exception would be lost."""
         self._position = 0
 
     def peek(self, position: int, count: int) -> bytes:
@@ -62,6 +73,12 @@ class View:
 
     def tell(self) -> int:
         return self._position
+
+    def reopened(self) -> "View":
+        """With a position of its own, at the start."""
+        view = copy.copy(self)
+        view.seek(0)
+        return view
 
 
 def _mend_wav(view: View, piped: bool) -> None:
@@ -89,11 +106,6 @@ def _mend_wav(view: View, piped: bool) -> None:
 
 def _check_sphere(view: View) -> None:
     header = view.peek(0, 4096).partition(b"end_head")[0]
-    if packing := _PACKED_SPHERE.search(header):
-        raise InputError(
-            f"{view.stream.name}: this SPHERE file is compressed with {packing[1].decode()}. "
-            "Convert it with sph2pipe, or write `sph2pipe -f wav FILE |` in wav.scp."
-        )
     stated = 1
     for name in (b"sample_count", b"channel_count", b"sample_n_bytes"):
         value = re.search(name + rb" -\w+ ([0-9]{1,18})", header)
@@ -109,31 +121,65 @@ def _truncated(view: View, present: int, stated: int) -> InputError:
     )
 
 
-def unwrap(stream: Stream) -> Stream:
-    """The stream itself, or ffmpeg's WAV of it when libsndfile does not know the format."""
-    head = stream.read(0, 16)
-    for container, pattern in _FOR_FFMPEG.items():
-        if pattern.match(head):
-            if not shutil.which("ffmpeg"):
-                raise InputError(f"{stream.name}: reading {container} audio needs ffmpeg. Install it.")
-            reading = f"-nostdin -v error -xerror -protocol_whitelist file -f {container} -i file:/dev/fd/0"
-            writing = "-map 0:a:0 -c:a pcm_f32le -f wav pipe:1"
-            words = ["ffmpeg", *reading.split(), *writing.split()]
-            converted = run_program(words, f"{stream.name}: ffmpeg", stdin=stream.descriptor)
-            converted.name = stream.name
-            return converted
-    return stream
+def _is_read_whole(view: View, may_run_on: bool) -> bool:
+    """By libsndfile, which guesses the length of an MP3 and stops at the first of joined files."""
+    try:
+        with SoundReader(view) as sound:
+            is_mpeg, frames = sound.subtype.startswith("MPEG"), sound.frames
+            if may_run_on or not (is_mpeg or sound.format == "OGG"):
+                return True
+            if is_mpeg:
+                block = np.empty((2**16, sound.channels), np.float32)
+                frames = sum(iter(lambda: len(sound.read(out=block)), 0))
+            rate = sound.samplerate
+    except soundfile.LibsndfileError:
+        return False
+    seconds, trimmed = ffmpeg.packet_seconds(view)
+    return round(seconds * rate) <= frames + (_TRIMMED_SAMPLES if trimmed or not is_mpeg else _MP3_DELAY)
 
 
-def view_of(stream: Stream, offset: int, piped: bool) -> View:
-    view = View(stream, offset)
-    head = view.peek(0, 16)
+def _decodable(view: View, piped: bool, legacy: bool) -> View:
+    name, head = view.stream.name, view.peek(0, 16)
+    may_run_on = bool(view.offset) and not head.startswith(b"RIFF")
+    if head.startswith(b"AUDIO") and len(head) == 16 and not legacy:
+        # kaldiio's archives: the size of the length, the length, and a whole audio file.
+        start, size = 6 + head[5], int.from_bytes(head[6 : 6 + head[5]], "little")
+        if size > view.size - start:
+            raise _truncated(view, max(view.size - start, 0), size)
+        view.offset, view.size, may_run_on = view.offset + start, size, False
+        head = view.peek(0, 16)
     if not head:
-        raise InputError(f"{stream.name}: empty, without even a header. Replace it or remove the entry.")
+        raise InputError(f"{name}: empty, without even a header. Replace it or remove the entry.")
+    packing = _PACKED_SPHERE.search(view.peek(0, 4096)) if head.startswith(b"NIST_1A") else None
     if head.startswith(b"RIFF"):
         _mend_wav(view, piped)
-    elif head.startswith(b"NIST_1A"):
+    elif head.startswith(b"NIST_1A") and not packing:
         _check_sphere(view)
-    elif not is_audio(head):
-        raise InputError(f"{stream.name}: this is no audio format that is known. Convert it to WAV or FLAC.")
-    return view
+    usual = _FOR_LIBSNDFILE.match(head) and not (packing or _FOR_FFMPEG.match(head))
+    if usual and (legacy or _is_read_whole(view, may_run_on)):
+        return view
+    if may_run_on or (legacy and not _FOR_FFMPEG.match(head)):
+        cause = "no audio that can be read starts at this offset"
+    else:
+        try:
+            return View(ffmpeg.convert(view, name))
+        except ffmpeg.Undecodable as error:
+            cause = str(error)
+    if packing:
+        raise InputError(
+            f"{name}: this SPHERE file is compressed with {packing[1].decode()}, and cannot be read "
+            f"({cause}). Convert it with sph2pipe, or write `sph2pipe -f wav FILE |` in wav.scp."
+        )
+    if is_audio(head) or ffmpeg.has_audio(view):
+        raise InputError(f"{name}: the audio is damaged ({cause}). Replace the file.")
+    raise InputError(f"{name}: this is no audio format that is known. Convert it to WAV or FLAC.")
+
+
+def view_of(stream: Stream, offset: int = 0, piped: bool = False, legacy: bool = False) -> View:
+    """The audio as libsndfile reads it whole: as it is, or decoded by FFmpeg. See `AudioSource.legacy`."""
+    view = View(stream, offset)
+    try:
+        return _decodable(view, piped, legacy)
+    finally:
+        if view.error:
+            raise view.error

@@ -10,10 +10,11 @@ import numpy as np
 import soundfile
 import soxr
 
-from mpitrain.audio.containers import unwrap, view_of
+from mpitrain.audio.containers import SoundReader, View, view_of
+from mpitrain.audio.traits import Traits
 from mpitrain.errors import InputError
 from mpitrain.kaldi.locations import AudioSource
-from mpitrain.kaldi.streams import Stream, UnreadableFile, open_file, run_command
+from mpitrain.kaldi.streams import UnreadableFile, in_memory, open_file, run_command
 from mpitrain.kaldi.tables import StrPath
 from mpitrain.pulse import pulse
 
@@ -32,37 +33,34 @@ class AudioInfo(NamedTuple):
     rate: int
     channels: int
     samples: int
-    peak: float
+    silent: bool
 
 
-class _Decoder(soundfile.SoundFile):
-    def seekable(self) -> bool:
-        """Or soundfile seeks after each read, which disturbs MP3 and fails on FLAC from a pipe."""
-        return False
-
-
-def _open(path: str, command: bool) -> Stream:
-    return unwrap(run_command(path) if command else open_file(path))
+def _open(source: AudioSource) -> View:
+    stream = run_command(source.path) if source.command else open_file(source.path)
+    return view_of(stream, source.offset, source.command, source.legacy)
 
 
 @functools.lru_cache(maxsize=4)
-def _open_for_segments(path: str, command: bool, version: object) -> Stream:
-    """The segments of a recording come one after another, and should not each run its command or ffmpeg."""
-    return _open(path, command)
+def _open_for_segments(recording: AudioSource, version: object) -> View:
+    """The segments of a recording come one after another, and should not each run its command or FFmpeg."""
+    return _open(recording)
 
 
 @contextmanager
-def _decoding(source: AudioSource) -> Iterator[tuple[_Decoder, str]]:
+def _decoding(source: AudioSource, content: bytes | None = None) -> Iterator[tuple[SoundReader, str]]:
     try:
-        if source.start or source.end is not None:
+        if content is not None:
+            view = view_of(in_memory(content, source.path))
+        elif source.start or source.end is not None:
             status = os.stat("." if source.command else source.path)
             version = status.st_ino, status.st_size, status.st_mtime_ns
-            stream = _open_for_segments(source.path, source.command, version)
+            view = _open_for_segments(source._replace(start=0.0, end=None, channel=None), version)
         else:
-            stream = _open(source.path, source.command)
-        view = view_of(stream, source.offset, piped=source.command)
+            view = _open(source)
+        view, stream = view.reopened(), view.stream
         try:
-            with _Decoder(view) as decoder:
+            with SoundReader(view) as decoder:
                 if not MIN_RATE <= decoder.samplerate <= MAX_RATE:
                     raise InputError(
                         f"{stream.name}: the header claims {decoder.samplerate:,} Hz. "
@@ -79,7 +77,7 @@ def _decoding(source: AudioSource) -> Iterator[tuple[_Decoder, str]]:
         raise UnreadableFile.because(source.path, error) from None
 
 
-def _blocks(decoder: _Decoder, name: str, source: AudioSource, channel: int) -> Iterator[np.ndarray]:
+def _blocks(decoder: SoundReader, name: str, source: AudioSource, channel: int) -> Iterator[np.ndarray]:
     """One channel of the source's span. Nothing is allocated by the header's word, which may be false."""
     rate, channel = decoder.samplerate, channel if source.channel is None else source.channel
     if not 0 <= channel < decoder.channels:
@@ -91,8 +89,10 @@ def _blocks(decoder: _Decoder, name: str, source: AudioSource, channel: int) -> 
         # A lossy decoder needs a run-up after a seek.
         position = max(0, min(first, decoder.frames - 1) - (rate if decoder.format in _LOSSY else 0))
         position = decoder.seek(position) if position else 0
-    while position < last:
-        block = decoder.read(min(_BLOCK // decoder.channels, last - position), "float32", always_2d=True)
+    # What follows a FLAC stream, such as a tag or an archive's next entry, is not for its decoder.
+    stop = last if source.legacy else min(last, decoder.frames)
+    while position < stop:
+        block = decoder.read(min(_BLOCK // decoder.channels, stop - position), "float32", always_2d=True)
         if not len(block):
             break
         samples = np.ascontiguousarray(block[max(first - position, 0) :, channel])
@@ -122,14 +122,19 @@ def _as_source(source: AudioSource | StrPath) -> AudioSource:
     return source if isinstance(source, AudioSource) else AudioSource(os.fspath(source))
 
 
-def audio_blocks(source: AudioSource | StrPath, rate: int, channel: int = 0) -> Iterator[np.ndarray]:
-    """Samples at `rate`, with full scale at ±1, some seconds at a time.
+def audio_blocks(
+    source: AudioSource | StrPath | bytes, rate: int, channel: int = 0, traits: Traits | None = None
+) -> Iterator[np.ndarray]:
+    """Samples at `rate`, with full scale at ±1, some seconds at a time. Bytes are a file's content.
 
     Every failure is an InputError, and may come after the last block. An UnreadableFile may pass.
     """
-    source = _as_source(source)
-    with _decoding(source) as (decoder, name):
+    content = source if isinstance(source, bytes) else None
+    source = AudioSource("bytes") if isinstance(source, bytes) else _as_source(source)
+    with _decoding(source, content) as (decoder, name):
         blocks = _blocks(decoder, name, source, channel)
+        if traits:
+            blocks = traits.watch(blocks, decoder.samplerate)
         yield from blocks if decoder.samplerate == rate else _resampled(blocks, decoder.samplerate, rate)
 
 
@@ -155,12 +160,10 @@ def _resampled(blocks: Iterator[np.ndarray], from_rate: int, to_rate: int) -> It
 def measure_audio(source: AudioSource | StrPath) -> AudioInfo:
     """Decode with all of `read_audio`'s checks, but keep only the facts."""
     source = _as_source(source)
-    samples, peak = 0, 0.0
+    traits = Traits()
     with _decoding(source) as (decoder, name):
-        for block in _blocks(decoder, name, source, 0):
-            samples += len(block)
-            peak = max(peak, float(np.abs(block).max(initial=0)))
-        return AudioInfo(decoder.samplerate, decoder.channels, samples, peak)
+        samples = sum(map(len, traits.watch(_blocks(decoder, name, source, 0), decoder.samplerate)))
+        return AudioInfo(decoder.samplerate, decoder.channels, samples, traits.silent)
 
 
 def resample(samples: np.ndarray, from_rate: float, to_rate: float) -> np.ndarray:

@@ -4,13 +4,11 @@ An entry is built under a private name and renamed when it is whole. It never ch
 can share it without locks. When its sources change, the next generation is built beside it.
 """
 
-import fcntl
 import hashlib
 import json
 import os
-import secrets
 import shutil
-import socket
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
@@ -23,11 +21,14 @@ import numpy as np
 from mpitrain.comm import Comm
 from mpitrain.data.memory import format_size, give_back
 from mpitrain.errors import InputError
-from mpitrain.files import replacing, sync_folder, write_atomically
+from mpitrain.files import publish, replacing, scratch_folder, write_atomically
 from mpitrain.pulse import pulse
 
-FORMAT = 1
+FORMAT = 2
+"""Part of every key. Raise it when the same files would give another entry."""
 MANIFEST = "entry.json"
+CHECKED_BYTES, CHECKED_BLOCK = 2**28, 2**16
+"""Of a larger entry, evenly spread blocks stand for each large file."""
 
 
 def cache_root(setting: str | Path | None) -> Path:
@@ -118,56 +119,41 @@ class Entry:
         self.save(name, np.frombuffer(data, np.uint8))
         self.save(f"{name}.bounds", np.cumsum(np.concatenate(lengths), dtype=np.int64))
 
+    def _checksums(self, names: Sequence[str], facts: dict[str, Any]) -> dict[str, list[int]]:
+        """Each file's size and CRC."""
+        found = {MANIFEST: [zlib.crc32(json.dumps(facts).encode())]}
+        for name in names:
+            with open(self.folder / name, "rb", buffering=0) as file:
+                size, crc = os.fstat(file.fileno()).st_size, 0
+                for start in range(0, size, CHECKED_BLOCK * (1 + size * len(names) // CHECKED_BYTES)):
+                    crc = zlib.crc32(os.pread(file.fileno(), CHECKED_BLOCK, start), crc)
+                    pulse.beat()
+            found[name] = [size, crc]
+        return found
+
     def seal(self, facts: dict[str, Any]) -> None:
-        sizes = {file.name: file.stat().st_size for file in self.folder.iterdir()}
-        write_atomically(
-            self.folder / MANIFEST, json.dumps({"format": FORMAT, "sizes": sizes, "facts": facts})
-        )
-        sync_folder(self.folder)
+        files = self._checksums(os.listdir(self.folder), facts)
+        write_atomically(self.folder / MANIFEST, json.dumps({"files": files, "facts": facts}))
 
     def is_whole(self) -> bool:
-        """Scratch file systems purge old files one by one."""
+        """Scratch file systems purge old files one by one, and a crash can leave a file's size alone."""
         try:
-            sizes = json.loads((self.folder / MANIFEST).read_bytes())["sizes"]
-            return all((self.folder / name).stat().st_size == size for name, size in sizes.items())
+            manifest = json.loads((self.folder / MANIFEST).read_bytes())
+            names = [name for name in manifest["files"] if name != MANIFEST]
+            return self._checksums(names, manifest["facts"]) == manifest["files"]
         except (OSError, ValueError, KeyError, TypeError):
             return False
 
 
-def _remove_abandoned(parent: Path, prefix: str) -> None:
-    """Remove what killed jobs of this host left. Locks do not reach other hosts on every file system."""
-    for folder in parent.glob(f"{prefix}*.partial"):
-        with suppress(OSError), open(folder / ".owner", "r+b") as owner:
-            fcntl.flock(owner, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            shutil.rmtree(folder)
-
-
 @contextmanager
-def _private_folder(parent: Path) -> Iterator[Path]:
-    prefix = f".mpitrain.{socket.gethostname()}."
-    folder = parent / f"{prefix}{secrets.token_hex(8)}.partial"
-    folder.mkdir(parents=True)
-    try:
-        with open(folder / ".claim", "wb") as owner:
-            with suppress(OSError):
-                fcntl.flock(owner, fcntl.LOCK_EX)
-            os.rename(folder / ".claim", folder / ".owner")
-            _remove_abandoned(parent, prefix)
-            yield folder
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
-
-
-@contextmanager
-def staging(parent: Path, comm: Comm, advice: str) -> Iterator[Path]:
+def staging(parent: Path, comm: Comm, advice: str, target: Path | None = None) -> Iterator[Path]:
     """An empty folder for all ranks to fill and rank 0 to rename. Otherwise it is removed. Collective."""
     with ExitStack() as stack:
         name = None
         with comm.together():
             if comm.rank == 0:
                 try:
-                    name = str(stack.enter_context(_private_folder(parent)) / "new")
-                    os.mkdir(name)
+                    name = str(stack.enter_context(scratch_folder(parent, target)))
                 except OSError as error:
                     raise InputError(f"{parent}: cannot write here ({error.strerror}). {advice}") from None
         folder = Path(comm.share(name))
@@ -217,7 +203,7 @@ def cached(
             if comm.rank == 0:
                 Entry(folder).seal(facts)
                 try:
-                    os.rename(folder, path)
+                    publish(folder, Path(path))
                 except OSError:
                     # Another job was quicker, and its entry is as good as ours.
                     if not Entry(Path(path)).is_whole():

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from mpitrain.audio.decode import AudioSource, audio_blocks, read_audio
+from mpitrain.audio.traits import NARROW, Traits
 from mpitrain.comm import Comm, even_ranges
 from mpitrain.data.bad import Retries
 from mpitrain.data.cache import Entry, cached, require_disk, stamp
@@ -31,8 +32,10 @@ T = TypeVar("T")
 
 LOG_SECONDS = 15
 RETRIED_SOURCES = 3
-WRITTEN = np.dtype([("rank", "i4"), ("feats", "i8"), ("vad", "i8"), ("frames", "i4")])
-"""Where an utterance is: the rank whose archives hold it, and its offsets in them."""
+WRITTEN = np.dtype(
+    [("rank", "i4"), ("feats", "i8"), ("vad", "i8"), ("frames", "i4"), ("silent", "?"), ("narrow", "?")]
+)
+"""For an utterance: the rank whose archives hold it, its offsets in them, and its audio's traits."""
 
 
 def files_behind(path: str, command: bool, base: Path) -> list[str]:
@@ -69,12 +72,15 @@ class Decoder:
         self._retries = Retries(wait_for_missing=False, errors=UnreadableFile)
         self._failed: list[tuple[int, str]] = []
         self._may_recover: list[AudioSource] = []
+        self.traits = Traits()
+        """Of the utterance that was decoded last."""
 
     def __call__(self, i: int, use: Callable[[Iterator[np.ndarray]], T]) -> T | None:
         """What `use` makes of the utterance's blocks. After a passing error it is called again."""
-        source = self._source(i)
+        source, self.traits = self._source(i), Traits()
+        blocks = partial(audio_blocks, source, self._rate, self._channel, self.traits)
         try:
-            return self._retries(source.path, lambda: use(audio_blocks(source, self._rate, self._channel)))
+            return self._retries(source.path, lambda: use(blocks()))
         except InputError as error:
             self._failed.append((i, str(error)))
             self._may_recover.append(source)
@@ -91,7 +97,7 @@ class Decoder:
 
 
 def recovered(facts: dict[str, Any]) -> bool:
-    """Whether audio that failed can be read now. Installing sox or ffmpeg changes no file of the corpus."""
+    """Whether audio that failed can be read now. Installing sox changes no file of the corpus."""
     for source, rate, channel in facts.get("retry", [])[: 4 * RETRIED_SOURCES]:
         try:
             read_audio(AudioSource(*source), rate, channel)
@@ -138,10 +144,20 @@ def write_features(
         }
         for i in with_progress(mine, "Features"):
             stored = decode(i, partial(store, data.ids[i])) or store(data.ids[i], iter(()))
-            written[i - mine.start] = comm.rank, *stored
+            traits = decode.traits.silent, decode.traits.is_narrow(settings.top_hz)
+            written[i - mine.start] = comm.rank, *stored, *traits
     packed = written.view(np.uint8).reshape(-1, WRITTEN.itemsize)
     whole = comm.allgather_rows(packed, [len(share) for share in shares]).view(WRITTEN).reshape(-1)
     return whole, decode.failures(comm)
+
+
+def warn_of_narrow_band(path: Path, written: np.ndarray, name: Callable[[int], str], top_hz: float) -> None:
+    if len(narrow := np.flatnonzero(written["narrow"])):
+        log.warning(
+            "%s: %s of %s utterances, such as %r, are narrowband (as 8 kHz audio is), but the front end "
+            "reaches %g Hz. %s.",
+            *(path, f"{len(narrow):,}", f"{len(written):,}", name(narrow[0]), top_hz, NARROW),
+        )
 
 
 def _require_room(root: Path, sources: Sequence[AudioSource], count: int, frontend: FrontEnd) -> None:

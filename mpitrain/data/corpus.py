@@ -1,6 +1,7 @@
 """A data directory as numbered utterances, each with a speaker and features."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -14,18 +15,20 @@ from mpitrain.data import matching, memory
 from mpitrain.data.bad import BadUtterance, Retries
 from mpitrain.data.cache import Entry, cache_root
 from mpitrain.data.columns import StoredLocations
-from mpitrain.data.computed import with_progress
+from mpitrain.data.computed import warn_of_narrow_band, with_progress
 from mpitrain.data.index import Request, open_index
 from mpitrain.errors import InputError
 from mpitrain.frontend.frames import centre, select_frames, span_needed
 from mpitrain.frontend.record import RECORD_NAME, FrontEnd
-from mpitrain.kaldi.archive import Location, matrix_info, read_matrix
+from mpitrain.kaldi.archive import Location, matrix_info, matrix_shapes, read_matrix
 from mpitrain.pulse import pulse
 from mpitrain.runtime import start_tensorflow
 
 log = logging.getLogger(__name__)
 
 STATISTICS_UTTERANCES = 4000
+OUTAGE_SECONDS, POLL_SECONDS = 60.0, 0.5
+"""How long training waits for a file system that is away, and how often it looks."""
 NOT_FINITE = "its features hold NaN or infinity. Compute them again."
 
 
@@ -54,6 +57,9 @@ class Corpus:
         self._failed: dict[int, str] = dict(index.facts["failed"])
         self._retries = Retries(wait_for_missing=True)
         self._resident: np.ndarray | None = None
+        computed = index.facts.get("computed")
+        self.written = Entry(Path(computed)).array("written") if computed else None
+        """If the features were computed from audio, a `computed.WRITTEN` row for each utterance."""
 
     def __len__(self) -> int:
         return len(self.frames)
@@ -78,6 +84,15 @@ class Corpus:
     def offsets(self) -> np.ndarray:
         """Where each utterance starts, and the last ends, when all frames are held in one array."""
         return np.concatenate([[0], np.cumsum(self.frames, dtype=np.int64)])
+
+    def is_reachable(self) -> bool:
+        """Whether any of a few utterances can be read, which tells a lost file from an outage."""
+        usable = np.flatnonzero(self.frames)
+        return bool((matrix_shapes(self._feats[i] for i in usable[:: len(usable) // 8 + 1]) >= 0).any())
+
+    def is_silent(self, i: int) -> bool:
+        """As far as its audio has been seen."""
+        return self.written is not None and bool(self.written["silent"][i])
 
     def why_unusable(self, i: int) -> BadUtterance:
         if i in self._failed:
@@ -166,10 +181,12 @@ def open_corpus(
     frontend: FrontEnd | None = None,
     augment: AugmentConfig | None = None,
     need_speakers: bool = True,
+    started_with: str | None = None,
 ) -> Corpus:
     """Open a training set by `features` and `augment`, or data that must fit a `frontend`. Collective.
 
-    With all three, it is a training set for a model whose front end is fixed.
+    With all three, it is a training set for a model whose front end is fixed. `started_with` is the digest
+    that a run in progress has stored: if only version 0.1.0's way of reading gives it, that way is taken.
     """
     request = Request(Path(path), data.allow_commands, need_speakers)
     root, tables = cache_root(data.cache_dir), _tables(request.path, comm)
@@ -181,20 +198,52 @@ def open_corpus(
                 everywhere=True,
             )
         tables.remove("feats.scp")
+
+    def read(request: Request) -> Corpus:
+        if frontend is not None:
+            return _open_for_model(request, frontend, tables, root, comm)
+        return _open_for_training(request, features or FeaturesConfig(), tables, root, comm)
+
+    corpus = read(request) if started_with is None else _as_started(read, request, started_with)
+    if corpus.written is not None:
+        warn_of_narrow_band(corpus.path, corpus.written, corpus.id, corpus.frontend.settings.top_hz)
     if frontend is not None:
-        corpus = _open_for_model(request, frontend, tables, root, comm)
         # Whole utterances are padded into batches on the host, so `device` holds these there too.
         if features is None and data.residency in ("host", "device"):
             memory.require_room(corpus.path, corpus.bytes, memory.shared_room(comm), "each machine's memory")
             corpus.hold(comm)
         return corpus
-    corpus = _open_for_training(request, features or FeaturesConfig(), tables, root, comm)
     if corpus.frontend.settings.normalise == "global":
         with comm.together():
             statistics = None if comm.rank else _statistics(corpus)
         mean, deviation = map(tuple, comm.share(statistics))
         corpus.frontend = replace(corpus.frontend, mean=mean, deviation=deviation)
     return corpus
+
+
+def _as_started(read: Callable[[Request], Corpus], request: Request, digest: str) -> Corpus:
+    def attempt(legacy: bool) -> Corpus | InputError:
+        try:
+            return read(replace(request, legacy=legacy))
+        except InputError as error:
+            if not error.everywhere:
+                raise
+            return error
+
+    current = attempt(legacy=False)
+    if isinstance(current, InputError) or current.digest != digest:
+        old = attempt(legacy=True)
+        if isinstance(old, Corpus) and old.digest == digest:
+            log.warning(
+                "%s is read as mpitrain 0.1.0 read it when this run began: some audio is cut short or "
+                "skipped, or a name with two spellings counts twice. A new run reads it correctly, and "
+                "train.init starts one from this run's model.",
+                request.path,
+            )
+            return old
+    if isinstance(current, InputError):
+        raise current
+    return current
 
 
 def _tables(path: Path, comm: Comm) -> set[str]:

@@ -22,6 +22,7 @@ from mpitrain.data.cache import Entry, cached, stamp
 from mpitrain.data.columns import StoredLocations, save_identities, save_locations
 from mpitrain.data.computed import archive_name, cached_features, files_behind, recovered, with_progress
 from mpitrain.errors import InputError
+from mpitrain.files import naming
 from mpitrain.frontend.frames import energy_vad
 from mpitrain.frontend.record import FrontEnd, spectral_settings
 from mpitrain.kaldi.archive import Location, matrix_info, matrix_shapes, read_matrix, read_vector
@@ -47,12 +48,14 @@ class Request:
     """Without a vad.scp, decide on the first column of the stored features."""
     sample_audio: bool = False
     """Note the audio of a few utterances, to compare their stored features with."""
+    legacy: bool = False
+    """As in DataDir."""
 
     def key(self) -> list[Any]:
         settings = self.compute and self.compute.settings
         return [
             [os.path.realpath(self.path), os.getcwd(), stamp(self.path / name for name in TABLES)],
-            [self.allow_commands, self.sample_audio, self.vad and self.vad.model_dump()],
+            [self.allow_commands, self.sample_audio, self.legacy, self.vad and self.vad.model_dump()],
             settings and [spectral_settings(settings), settings.channel, settings.vad.model_dump()],
         ]
 
@@ -100,10 +103,10 @@ def _build(request: Request, root: Path, comm: Comm, entry: Entry) -> dict[str, 
 
 def _save_tables(request: Request, root: Path, comm: Comm, entry: Entry) -> dict[str, Any]:
     data = None
-    facts: dict[str, Any] = {"failed": []}
+    facts: dict[str, Any] = {"failed": [], "legacy": request.legacy}
     with comm.together():
         if comm.rank == 0 or request.compute:
-            data = read_data_dir(request.path, request.allow_commands, request.need_speakers)
+            data = read_data_dir(request.path, request.allow_commands, request.need_speakers, request.legacy)
         if comm.rank == 0 and data is not None:
             entry.save_texts("sources", (path for path, _ in groupby(_sources(data, request))))
             facts |= {"stamp": stamp(entry.texts("sources")), "has_speakers": data.speakers is not None}
@@ -215,7 +218,8 @@ def _apply_vad(
     shares, retries, mine_failed = even_ranges(len(rows), comm.size), Retries(wait_for_missing=False), []
     mine, stored = shares[comm.rank], StoredLocations(entry, "vad") if entry.has("vad.files") else None
     frames = np.zeros(len(mine), np.int32)
-    with comm.together(), open(entry.folder / f"voiced.{comm.rank}", "wb") as file:
+    part = entry.folder / f"voiced.{comm.rank}"
+    with comm.together(), naming(part), open(part, "wb") as file:
         for i in with_progress(mine, "VAD"):
             if not (count := rows.item(i)):
                 continue

@@ -17,7 +17,7 @@ from mpitrain.config.schema import Config
 from mpitrain.data import residency
 from mpitrain.data.augmenter import Augmenter
 from mpitrain.data.bad import BadUtterance
-from mpitrain.data.corpus import Corpus, UnreadableUtterance
+from mpitrain.data.corpus import OUTAGE_SECONDS, POLL_SECONDS, Corpus, UnreadableUtterance
 from mpitrain.data.effects import is_audible, kept
 from mpitrain.data.plan import Plan, Planner
 from mpitrain.kaldi.streams import UnreadableFile
@@ -26,7 +26,6 @@ from mpitrain.pulse import pulse
 log = logging.getLogger(__name__)
 
 PREFETCHED = 2
-OUTAGE_SECONDS, POLL_SECONDS = 60.0, 0.5
 OUTAGE = "unreadable data"
 """How the reason to stop begins when the file system has stayed away."""
 

@@ -111,7 +111,7 @@ def corpus_sounds(corpus: Corpus, data: DataConfig, comm: Comm) -> Sounds:
     def build(entry: Entry) -> dict[str, Any]:
         log.info("Decoding the audio of %s for augmentation", corpus.path)
         with comm.together():
-            tables = read_data_dir(corpus.path, data.allow_commands)
+            tables = read_data_dir(corpus.path, data.allow_commands, legacy=corpus.index.facts["legacy"])
             if len(tables) != len(corpus):
                 raise InputError(f"{corpus.path}: the directory has just changed. Start the run again.")
             if comm.rank == 0:

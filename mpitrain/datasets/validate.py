@@ -74,7 +74,7 @@ def _check_audio(data: DataDir, i: int, found: _Findings) -> None:
     if not frames:
         cause = f"shorter than a frame ({info.samples} samples)" if info.samples else "empty"
         raise InputError(f"its audio is {cause}. Remove the utterance.")
-    if not info.peak:
+    if info.silent:
         found.traits.append("digital silence")
     if info.channels > 1 and data.audio(i).channel is None:
         found.traits.append("several channels, of which only one is used (features.channel)")
@@ -163,7 +163,8 @@ def _check_spk2utt(data: DataDir) -> Iterator[str]:
 
 
 def _check_trials(data: DataDir, report: Report) -> Iterator[str]:
-    if not (path := data.path / "trials").exists():
+    # Some recipes keep a folder of lists there, whose enrolment side is in other directories.
+    if not (path := data.path / "trials").is_file():
         return
     trials, known = read_trials(path), numbered(data.ids)
     for side in trials.enrol, trials.test:

@@ -28,7 +28,6 @@ SETTINGS = {
 DEFAULT_ONLY = {
     "blackman-coeff": 0.42,
     "energy-floor": 0,
-    "htk-compat": False,
     "raw-energy": True,
     "round-to-power-of-two": True,
     "subtract-mean": False,
@@ -64,10 +63,17 @@ def _kind(path: Path, values: dict[str, Any], fallback: Literal["fbank", "mfcc"]
     return "fbank" if "fbank" in path.name.lower() else fallback
 
 
+def _cannot(option: str) -> str:
+    return (
+        f"mpitrain cannot compute features with {option[:60]!r}. Leave features.kaldi_conf out, and the "
+        "model will take stored features only."
+    )
+
+
 def read_kaldi_conf(path: Path, settings: FeaturesConfig) -> FeaturesConfig:
     """`settings` with the file's options, and Kaldi's defaults for those that it leaves out."""
     values: dict[str, Any] = {}
-    places = {}
+    places, reordered = {}, None
     for number, line in read_lines(path):
         text = line.partition("#")[0].strip()
         if not text:
@@ -81,12 +87,14 @@ def read_kaldi_conf(path: Path, settings: FeaturesConfig) -> FeaturesConfig:
             values[SETTINGS[name]], places[SETTINGS[name]] = value, f"{place}: {text[:60]!r}"
         elif name == "channel":
             values["channel"], places["channel"] = 0 if value == -1 else value, f"{place}: {text[:60]!r}"
+        elif name == "htk-compat":
+            reordered = f"{place}: {_cannot(text)}" if value else None
         elif name not in IGNORED and DEFAULT_ONLY.get(name) != value:
-            raise InputError(
-                f"{place}: mpitrain cannot compute features with {text[:60]!r}. Leave features.kaldi_conf "
-                "out, and the model will take stored features only."
-            )
+            raise InputError(f"{place}: {_cannot(text)}")
     kind = _kind(path, values, settings.kind)
+    # --htk-compat moves the energy or C0 to the last column. A filterbank without energy has neither.
+    if reordered and (kind == "mfcc" or values.get("use_energy")):
+        raise InputError(reordered)
     defaults = {"kind": kind, "bins": 23} | ({"cepstra": 13, "use_energy": True} if kind == "mfcc" else {})
     try:
         return FeaturesConfig.model_validate(settings.model_dump(include=LATER_SETTINGS) | defaults | values)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import groupby, islice
@@ -10,12 +11,12 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from mpitrain.data.corpus import OUTAGE_SECONDS, POLL_SECONDS, Corpus, UnreadableUtterance
 from mpitrain.errors import InputError
 from mpitrain.models.layers import Layers
 from mpitrain.pulse import pulse
 
 if TYPE_CHECKING:
-    from mpitrain.data.corpus import Corpus
     from mpitrain.models.network import Network
 
 CHUNK_FRAMES = 10_000
@@ -65,6 +66,8 @@ class Embedder:
         names = [slot.name for slot in network.layout.slots]
         self._weights = {name: tf.Variable(weights[name], trainable=False) for name in names}
         self._batch_frames = GPU_BATCH_FRAMES if tf.config.get_visible_devices("GPU") else CPU_BATCH_FRAMES
+        self.outage = False
+        """Set when `embed_corpus` has waited in vain for the file system. The caller clears it."""
 
     def set_weights(self, weights: Mapping[str, np.ndarray]) -> None:
         for name, variable in self._weights.items():
@@ -76,9 +79,21 @@ class Embedder:
         """The embeddings [k, dim] of the utterances that can be read, and their k indices, in order."""
         chosen = np.asarray(indices, np.int64)
         lengths = [min(frames, max_frames or frames) for frames in corpus.frames[chosen].tolist()]
-        embeddings, failed = self.embed(
-            lengths, lambda k, start, stop: corpus.features(chosen[k], start, stop)
-        )
+
+        def read(k: int, start: int, stop: int) -> np.ndarray:
+            deadline = time.monotonic() + OUTAGE_SECONDS
+            while not self.outage:
+                try:
+                    return corpus.features(chosen[k], start, stop)
+                except UnreadableUtterance as error:
+                    if not error.lost or (error.lost == 1 and corpus.is_reachable()):
+                        raise
+                    self.outage = time.monotonic() >= deadline
+                    time.sleep(POLL_SECONDS)
+                    pulse.beat()
+            raise InputError(f"{corpus.path}: the file system is away.")
+
+        embeddings, failed = self.embed(lengths, read)
         worked = [k for k in range(len(chosen)) if k not in failed]
         return embeddings[worked], chosen[worked]
 

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from mpitrain.audio.traits import SILENCE, is_constant
 from mpitrain.comm import Comm
 
 if TYPE_CHECKING:
@@ -90,14 +91,22 @@ def embed_shard(
         for span in (windows.spans(length) if windows else [(0, length)])
     ]
 
+    varying = set()
+
     def read(row: int, start: int, stop: int) -> np.ndarray:
         utterance, first, _ = rows[row]
-        return corpus.features(utterance, first + start, first + stop)
+        features = corpus.features(utterance, first + start, first + stop)
+        if not is_constant(features):
+            varying.add(utterance)
+        return features
 
     vectors, failures = embedder.embed([end - first for _, first, end in rows], read)
     for row in np.flatnonzero(~np.isfinite(vectors).all(axis=1)).tolist():
         failures[row] = "its embedding is not finite"
     failed = {rows[row][0]: reason for row, reason in failures.items()}
+    for utterance in utterances.tolist():
+        if utterance not in varying or corpus.is_silent(utterance):
+            failed.setdefault(utterance, f"the channel used is {SILENCE}.")
     spans = np.array(rows, np.int64).reshape(-1, 3)
     kept = ~np.isin(spans[:, 0], list(failed))
     return Embedded(spans[kept], vectors[kept], failed)

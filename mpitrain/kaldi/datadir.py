@@ -19,7 +19,7 @@ from mpitrain.kaldi.locations import (
     Locations,
     parse_recording,
 )
-from mpitrain.kaldi.tables import StrPath, lone_field, read_lines, repeated, shorten, spellings
+from mpitrain.kaldi.tables import StrPath, lone_field, one_spelling, read_lines, repeated, shorten, spellings
 from mpitrain.pulse import pulse
 
 TABLES = (
@@ -61,12 +61,15 @@ class Problems:
 class DataDir:
     """A column is None when its table is absent. Problems are noted in `problems`, not raised."""
 
-    def __init__(self, path: StrPath, allow_commands: bool, need_speakers: bool) -> None:
+    def __init__(
+        self, path: StrPath, allow_commands: bool, need_speakers: bool, legacy: bool = False
+    ) -> None:
+        """`legacy`: as in AudioSource, and two spellings of a speaker or session are two."""
         self.path = folder = Path(path)
         self.problems = Problems()
         self.files = _find_tables(folder)
         """The tables that are present."""
-        self._allow_commands = allow_commands
+        self._allow_commands, self._legacy = allow_commands, legacy
         self._names = names = {file.name for file in self.files}
         self.has_audio = "wav.scp" in names
         self._audio_table = "segments" if "segments" in names else "wav.scp"
@@ -91,6 +94,10 @@ class DataDir:
         """The utterance that each is a copy of; its own id where utt2uniq is silent."""
         self.sessions = self._read_labels("utt2session") or self._read_labels("segments")
         """The recording that each comes from, by utt2session or else by segments."""
+        if not legacy:
+            self.speakers, self.originals, self.sessions = (
+                column and one_spelling(column) for column in (self.speakers, self.originals, self.sessions)
+            )
         if self.feats is None:
             self.read_audio_tables()
 
@@ -114,10 +121,10 @@ class DataDir:
         if not (entry := self._audio[i]):
             self.problems.raise_first(self.path)
         if isinstance(entry, str):
-            return parse_recording(entry, self.path, self._allow_commands)
+            return parse_recording(entry, self.path, self._allow_commands)._replace(legacy=self._legacy)
         recording, start, end, channel = entry
         source = parse_recording((self._recordings or {})[recording], self.path, self._allow_commands)
-        return source._replace(start=start, end=end, channel=channel)
+        return source._replace(start=start, end=end, channel=channel, legacy=self._legacy)
 
     def _note(self, table: str, number: int, message: object, i: int | None = None) -> None:
         self.problems.messages.append(f"{self.path / table}:{number}: {message}")
@@ -339,8 +346,10 @@ def _parse_segment(text: str, recordings: dict[str, str]) -> Segment:
     return sys.intern(recording), start, None if end == -1 else end, channel
 
 
-def read_data_dir(path: StrPath, allow_commands: bool = False, need_speakers: bool = True) -> DataDir:
+def read_data_dir(
+    path: StrPath, allow_commands: bool = False, need_speakers: bool = True, legacy: bool = False
+) -> DataDir:
     """Read and cross-check the tables. Archives and audio are not opened."""
-    data = DataDir(path, allow_commands, need_speakers)
+    data = DataDir(path, allow_commands, need_speakers, legacy)
     data.problems.raise_first(data.path)
     return data

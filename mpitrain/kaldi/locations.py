@@ -49,7 +49,9 @@ class AudioSource(NamedTuple):
     channel: int | None = None
     """From a fifth field in `segments`; it overrides the reader's choice."""
     offset: int = 0
-    """Where the WAV starts, in an archive of them."""
+    """Where the audio starts, in an archive."""
+    legacy: bool = False
+    """Read as version 0.1.0 did, for a run that it began: what libsndfile knows, only libsndfile decodes."""
 
     @property
     def entry(self) -> str:

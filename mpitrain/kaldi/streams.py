@@ -13,6 +13,7 @@ from mpitrain.kaldi.tables import StrPath, shorten
 
 MAX_OUTPUT = 2**32
 """Bytes that one command may write."""
+_STOPPED = {status for n in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1) for status in (-n, 128 + n)}
 
 
 class UnreadableFile(InputError, OSError):
@@ -73,15 +74,36 @@ def open_file(path: StrPath) -> Stream:
     return stream
 
 
-def run_program(words: list[str], name: str, stdin: int = subprocess.DEVNULL) -> Stream:
-    """Run a program to its end, and keep its output in a temporary file."""
+def in_memory(content: bytes, name: str) -> Stream:
+    with open(os.memfd_create(name), "wb") as file:
+        file.write(content)
+        file.flush()
+        return Stream(os.dup(file.fileno()), name)
+
+
+def run_command(command: str, tries: int = 3) -> Stream:
+    """Run a `… |` entry from the current directory, and keep its output in a temporary file.
+
+    A failure in any stage of its pipeline counts, but a request that the job stop is no fault of the data.
+    mpirun and Ctrl-C signal a process group, so the command has its own. A scheduler may signal every
+    process of the job, so a command that such a signal ended is run again.
+    """
+    shell = ["bash", "-o", "pipefail"] if shutil.which("bash") else ["/bin/sh"]
+    words, name = [*shell, "-c", "--", command], f"the command {shorten(command, 200)}"
     with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
-        with subprocess.Popen(words, stdin=stdin, stdout=subprocess.PIPE, stderr=errors) as process:
-            while process.stdout and (block := process.stdout.read(2**20)):
-                output.write(block)
-                if output.tell() > MAX_OUTPUT:
-                    process.kill()
-                    raise InputError(f"{name}: more than {MAX_OUTPUT:,} bytes of output. Cut it in parts.")
+        with subprocess.Popen(
+            words, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=errors, start_new_session=True
+        ) as process:
+            try:
+                while process.stdout and (block := process.stdout.read(2**20)):
+                    output.write(block)
+                    if output.tell() > MAX_OUTPUT:
+                        raise InputError(f"{name}: more than {MAX_OUTPUT:,} bytes of output. Cut it up.")
+            except BaseException:
+                os.killpg(process.pid, signal.SIGKILL)
+                raise
+        if process.returncode in _STOPPED and tries > 1:
+            return run_command(command, tries - 1)
         # The shell reports SIGPIPE when a later stage, such as `head`, needed no more input.
         if process.returncode not in (0, 128 + signal.SIGPIPE):
             errors.seek(max(0, errors.seek(0, os.SEEK_END) - 1000))
@@ -92,9 +114,3 @@ def run_program(words: list[str], name: str, stdin: int = subprocess.DEVNULL) ->
             )
         output.flush()
         return Stream(os.dup(output.fileno()), name)
-
-
-def run_command(command: str) -> Stream:
-    """Run a `… |` entry from the current directory. A failure in any stage of its pipeline counts."""
-    shell = ["bash", "-o", "pipefail"] if shutil.which("bash") else ["/bin/sh"]
-    return run_program([*shell, "-c", "--", command], f"the command {shorten(command, 200)}")

@@ -1,7 +1,7 @@
 """Text tables: one entry a line, the first field its id."""
 
-import codecs
 import io
+import json
 import os
 import unicodedata
 from collections.abc import Iterable, Iterator
@@ -30,29 +30,26 @@ def spellings(text: str) -> tuple[str, ...]:
     return text, unicodedata.normalize("NFC", text), unicodedata.normalize("NFD", text)
 
 
-def _encoding(path: StrPath, head: bytes) -> str:
-    if head.startswith(b"\x1f\x8b"):
-        raise InputError(f"{path}: the file is compressed. Unpack it with gunzip.")
-    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    # UTF-16 without a mark shows in its zero bytes, which are all on one side.
-    even, odd = head[0::2].count(0), head[1::2].count(0)
-    if max(even, odd) > len(head) // 4 and min(even, odd) == 0:
-        return "utf-16-le" if odd else "utf-16-be"
-    return "utf-8"
+def one_spelling(names: list[str]) -> list[str]:
+    """A name that comes in several Unicode forms gets the composed one. All others stay as they are."""
+    forms: dict[str, set[str]] = {}
+    for name in names:
+        if not name.isascii():
+            forms.setdefault(unicodedata.normalize("NFC", name), set()).add(name)
+    composed = {name: form for form, found in forms.items() if len(found) > 1 for name in found}
+    return [composed.get(name, name) for name in names] if composed else names
 
 
 def _check_text(path: StrPath, block: str, lines_before: int) -> None:
-    try:
-        block.encode()
-        bad, cause = block.find("\0"), "this is binary data, not text. Give a text file."
-    except UnicodeEncodeError as error:
-        bad, cause = error.start, "the text is not UTF-8. Convert the file, for example with iconv."
-    if bad >= 0:
-        number = lines_before + block.count("\n", 0, bad) + 1
-        raise InputError(f"{path}:{number}: {cause}")
+    bad, cause = block.find("\0"), "this is binary data, not text. Give an uncompressed text file."
+    if bad < 0:
+        try:
+            block.encode()
+            return
+        except UnicodeEncodeError as error:
+            bad, cause = error.start, "the text is not UTF-8. Convert the file, for example with iconv."
+    number = lines_before + block.count("\n", 0, bad) + 1
+    raise InputError(f"{path}:{number}: {cause}")
 
 
 def read_blocks(path: StrPath) -> Iterator[tuple[int, str]]:
@@ -60,7 +57,7 @@ def read_blocks(path: StrPath) -> Iterator[tuple[int, str]]:
     number, unfinished = 0, ""
     try:
         with open(path, "rb") as file:
-            stream = io.TextIOWrapper(file, _encoding(path, file.peek(256)[:256]), "surrogateescape")
+            stream = io.TextIOWrapper(file, json.detect_encoding(file.peek(4)), "surrogateescape")
             while True:
                 more = stream.read(_BLOCK)
                 # `cat` leaves byte-order marks inside a file, and DOS tools end one with Ctrl-Z.
@@ -78,7 +75,7 @@ def read_blocks(path: StrPath) -> Iterator[tuple[int, str]]:
                         "Give a table with one entry a line."
                     )
     except UnicodeError:
-        raise InputError(f"{path}: the UTF-16 or UTF-32 text is damaged. Save the file as UTF-8.") from None
+        raise InputError(f"{path}: this is binary data, or damaged text. Save it as UTF-8 text.") from None
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}. Check the path.") from None
 

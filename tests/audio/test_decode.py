@@ -1,9 +1,7 @@
 import errno
 import io
 import shlex
-import shutil
 import struct
-import subprocess
 import tracemalloc
 
 import numpy as np
@@ -16,7 +14,6 @@ from mpitrain.audio.decode import AudioSource, measure_audio, read_audio, resamp
 from mpitrain.errors import InputError
 from mpitrain.kaldi import streams
 
-needs_ffmpeg = pytest.mark.skipif(not shutil.which("ffmpeg"), reason="needs ffmpeg")
 NOISE = np.random.default_rng(0).integers(-20000, 20000, 32000).astype("<i2")
 
 
@@ -170,6 +167,7 @@ BAD = {
     "truncated|damaged": encoded(NOISE, "FLAC")[:30000],
     "of its 68,719,476,735 samples": endless_flac(),
     "damaged": wav()[:30],
+    "is damaged": b"\0\0\0\x18ftypM4A " + bytes(100),
     "claims 1 Hz": wav(rate=1),
     "NaN": encoded(np.array([0, np.nan]), "WAV", "FLOAT"),
 }
@@ -212,27 +210,11 @@ def test_an_error_that_may_pass_is_an_oserror_and_never_a_short_result(saved, mo
         read_audio(saved(wav()), 16000)
 
 
-@needs_ffmpeg
-@pytest.mark.parametrize(
-    "options", ["-f ipod -c:a aac -b:a 256k {}", "-f webm -c:a libopus {}", "-f flac - > {}", "-f wav - > {}"]
-)
-def test_what_ffmpeg_writes(saved, tmp_path, options):
-    source = saved(encoded(np.stack([tone(48000), tone(48000, 1, 313)], axis=1), "WAV", rate=48000), "in.wav")
-    path = tmp_path / "out.wav"
-    subprocess.run(f"ffmpeg -nostdin -v error -i {source} {options.format(path)}", shell=True, check=True)
-    assert_allclose(read_audio(path, 16000)[2000:14000], tone(16000)[2000:14000], atol=0.05)
-    part = read_audio(piped(str(path), start=0.25, end=0.75), 16000, channel=1)
-    assert_allclose(part[500:-500], tone(16000, 1, 313)[4500:11500], atol=0.05)
-
-
-def test_m4a_says_that_it_is_damaged_or_needs_ffmpeg(saved, monkeypatch):
-    path = saved(b"\0\0\0\x18ftypM4A " + bytes(100))
-    if shutil.which("ffmpeg"):
-        with pytest.raises(InputError, match="a b.wav: ffmpeg: ended with exit status"):
-            read_audio(path, 16000)
-    monkeypatch.setenv("PATH", "")
-    with pytest.raises(InputError, match="needs ffmpeg"):
-        read_audio(path, 16000)
+@pytest.mark.parametrize("name", ["TERM", "USR1"])
+def test_a_command_that_a_stop_signal_ended_is_run_again(saved, tmp_path, name):
+    """`kill 0` signals the command's process group, which must not be this process's."""
+    command = f"mkdir {tmp_path}/once && kill -{name} 0; {piped(saved(wav())).path}"
+    assert_array_equal(read_audio(AudioSource(command, command=True), 16000), NOISE / 32768)
 
 
 def test_resampling_keeps_a_tone_and_removes_what_would_alias():

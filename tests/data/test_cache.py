@@ -47,6 +47,14 @@ def test_a_damaged_entry_is_built_again(tmp_path, name):
     assert entry(tmp_path, 2).array("value") == 2
 
 
+@pytest.mark.parametrize(("name", "at"), [("value.npy", 0), ("value.npy", -8), ("entry.json", -3)])
+def test_damage_that_keeps_the_size_is_noticed(tmp_path, name, at):
+    content = bytearray((path := entry(tmp_path, 1).folder / name).read_bytes())
+    content[at] ^= 2
+    path.write_bytes(content)
+    assert entry(tmp_path, 2).array("value") == 2
+
+
 def test_texts_keep_any_script(tmp_path):
     made, texts = entry(tmp_path, 1), ["007", "", "说话人", "caf\udce9"]
     made.save_texts("names", texts)

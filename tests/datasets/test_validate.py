@@ -31,6 +31,11 @@ def assert_problems(report, expected):
     assert len(report.problems) == len(expected), report.problems
 
 
+def test_a_folder_of_trial_lists_is_no_problem(tmp_path):
+    (sets.stored(tmp_path, sets.matrices()) / "trials").mkdir()
+    assert not validate(tmp_path).problems
+
+
 def test_a_clean_directory_is_counted_without_tensorflow(tmp_path):
     feature_directory(tmp_path, {f"u{n}": np.ones((20 + n, 5)) for n in range(300)})
     result = python("-X", "importtime", "-m", "mpitrain", "validate", tmp_path, "--json")

@@ -18,6 +18,12 @@ def test_what_the_file_leaves_out_has_kaldis_default(tmp_path):
     assert read(tmp_path / "a.conf", "--num-ceps=20").kind == "mfcc"
 
 
+def test_htk_compat_changes_nothing_in_a_filterbank_without_energy(tmp_path):
+    assert read(tmp_path / "fbank.conf", "--htk-compat=true") == FeaturesConfig(bins=23)
+    with pytest.raises(InputError, match="fbank.conf:1: .*htk-compat"):
+        read(tmp_path / "fbank.conf", "--htk-compat\n--use-energy=true")
+
+
 def test_a_file_as_people_save_it(tmp_path):
     text = "\ufeff# 8 kHz\r\n\r\n --sample_frequency=8000 # phone\r\n--use-energy\r\n"
     text += "--dither=0\r\n--htk-compat=false\r\n--snip-edges=F\r\n--high-freq=-200"

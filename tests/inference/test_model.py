@@ -1,4 +1,6 @@
+import io
 import json
+import os
 
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ from scipy.spatial.distance import cosine
 import mpitrain
 from mpitrain.frontend.record import FrontEnd
 from mpitrain.inference.folder import read_model
+from tests.data import sets
 from tests.inference.stored import assert_close, make_model
 from tests.launch import python
 from tests.scoring.samples import command, command_json
@@ -24,6 +27,19 @@ def files(voices):
     return sorted((voices / "wav").rglob("*.wav"))[::10]
 
 
+class Tensor:
+    """Like PyTorch's with a gradient, it converts only after `detach`."""
+
+    def __init__(self, array):
+        self._array = array
+
+    def detach(self):
+        return self
+
+    def cpu(self):
+        return self._array
+
+
 def test_samples_in_any_form_embed_as_their_file_does(model, files):
     expected, (samples, rate) = model.embed(files[0]), soundfile.read(files[0], dtype="int16")
     assert isinstance(model, mpitrain.Model) and (expected.shape, expected.dtype) == (
@@ -31,10 +47,19 @@ def test_samples_in_any_form_embed_as_their_file_does(model, files):
         np.float32,
     )
     floats = samples / 32768
-    for same in str(files[0]), samples, floats, floats[None], np.column_stack([floats, floats[::-1]]):
+    stereo, content = np.column_stack([floats, floats[::-1]]), files[0].read_bytes()
+    (just_written := io.BytesIO()).write(content)
+    for same in (
+        *(str(files[0]), content, just_written, {"bytes": content, "path": "gone.wav"}),
+        *(samples, samples.astype(">i2"), floats, floats.tolist(), [floats], floats[None, None]),
+        *(stereo, stereo.tolist(), stereo.T, Tensor(stereo.T), (floats, rate), (rate, samples)),
+    ):
         assert_close(model.embed(same), expected)
+    fast = soxr.resample(floats, rate, 44100)
+    for same in (fast, 44100), {"array": fast, "sampling_rate": 44100}:
+        assert_close(model.embed(same), expected, 0.02)
     assert_close(model.embed(soxr.resample(floats, rate, 44100), 44100), expected, 0.02)
-    assert np.isfinite([model.embed(floats[:400]), model.embed(np.zeros(8000))]).all()
+    assert np.isfinite(model.embed(floats[4000:4400])).all()
 
 
 @pytest.mark.parametrize(
@@ -44,7 +69,19 @@ def test_samples_in_any_form_embed_as_their_file_does(model, files):
         (np.zeros(0), "shorter than a frame"),
         (np.full(8000, np.nan), "NaN"),
         (np.full(8000, 3000.0), "Scale floats"),
-        (np.zeros((2, 8000)), "shape"),
+        (np.zeros((4, 8000)), "shape"),
+        (np.zeros(8000), "digital silence"),
+        ((np.full(8000, 0.1), 44100), "digital silence"),
+        (
+            np.column_stack([np.zeros(8000), np.sin(np.arange(8000))]),
+            r"channel used \(0\) is digital silence",
+        ),
+        ([np.ones(8000), np.ones(5000)], "list of 2 recordings"),
+        (["a.wav", "b.wav", "c.wav"], "list of 3 recordings"),
+        ((np.ones(8000), 16), "sample_rate: 16 "),
+        (None, "NoneType"),
+        (io.StringIO("text"), "'rb'"),
+        (b"no audio", "bytes: this is no audio"),
         (np.zeros(8000, np.uint8), "uint8"),
         ("nowhere.wav", "nowhere.wav"),
         (__file__, "test_model.py"),
@@ -65,6 +102,42 @@ def test_scores_of_files_and_of_embeddings(model, xvector, files, tmp_path, caps
     result = command_json(capsys, "verify", xvector, *files[:2], *options)
     assert result["score"] == pytest.approx(3 * expected - 1, abs=1e-5)
     assert command_json(capsys, "verify", xvector, *files[:2])["method"] == "dplda"
+
+
+def test_an_embedding_is_never_taken_for_audio(model, files):
+    a, b = model.embed(files[0]), model.embed(files[1])
+    assert model.score(a[None], b.tolist()) == pytest.approx(model.score(a, b), abs=1e-6)
+    for wrong in np.stack([a, b]), np.sin(np.arange(model.dim + 500)):
+        with pytest.raises(mpitrain.InputError, match="embedding: its shape"):
+            model.score(a, wrong)
+
+
+def test_a_forked_process_is_refused_and_does_not_hang(model, xvector, files, monkeypatch):
+    monkeypatch.setattr(os, "getpid", lambda: 1)
+    for call in lambda: model.embed(files[0]), lambda: mpitrain.load(xvector):
+        with pytest.raises(mpitrain.InputError, match="forked.*spawn"):
+            call()
+
+
+def test_narrowband_audio_gets_a_warning(model, files, caplog):
+    model.embed(files[0])
+    assert not caplog.text
+    model.embed(soundfile.read(files[0])[0][::2], 8000)
+    assert "narrowband" in caplog.text
+
+
+@pytest.mark.parametrize("stored", [False, True])
+def test_extract_lists_silence(xvector, tmp_path, stored):
+    waves = sets.voices(1, 2) | {"s0-zero": np.zeros(9000), "s0-dc": np.full(9000, 0.1)}
+    waves["s0-1"][:12000] = 0
+    data = sets.recorded(tmp_path / "data", waves, 16000 if stored else 22050)
+    if stored:
+        command(
+            "features", data, data := tmp_path / "stored", f"features.bins={read_model(xvector).frontend.dim}"
+        )
+    command("extract", xvector, data, tmp_path / "out", "--window", "0.3")
+    listed = (tmp_path / "out/skipped.tsv").read_text().splitlines()
+    assert [line.split()[0] for line in listed if "digital silence" in line] == ["s0-dc", "s0-zero"]
 
 
 def test_verify_needs_no_mpi_and_tensorflow_stays_quiet(xvector, files):

@@ -19,7 +19,9 @@ def write(folder, tables):
     return folder
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-be"]
+)
 def test_lines_keep_their_numbers(tmp_path, encoding):
     (tmp_path / "t").write_bytes("a é\r\n\r\n  b\tx  y \r\n\x1a".encode(encoding))
     assert list(read_lines(tmp_path / "t")) == [(1, "a é"), (3, "b\tx  y")]
@@ -33,6 +35,7 @@ def test_lines_keep_their_numbers(tmp_path, encoding):
         (b"a,1\n", "t:1: 'a,1' is one field. Separate the fields with spaces"),
         (b"a 1\nb \xe9\n", "t:2: the text is not UTF-8"),
         (b"utterance \0BFM \4", "t:1: this is binary data"),
+        (b"\x93NUMPY\1\0v", "t:1: this is binary data"),
         (b"\xff\xfea\0b", "damaged"),
         (b"a " + b"x" * 5000, "t:1: the line has more than 1,000 characters"),
     ],

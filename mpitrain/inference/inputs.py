@@ -1,0 +1,107 @@
+"""The forms in which Python callers hold audio."""
+
+import operator
+import os
+from collections.abc import Mapping
+from numbers import Real
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mpitrain.errors import InputError
+
+MOST_CHANNELS = 64
+FORMS = "Give a path, a file's bytes, an open file, samples, or (samples, rate)."
+
+
+class Samples(NamedTuple):
+    array: np.ndarray
+    """Without axes of length 1."""
+    rate: Any = None
+    """If it came with the samples."""
+
+
+def unpack(audio: Any) -> str | bytes | Samples:
+    """A path, a file's content, or an array."""
+    if isinstance(audio, str | os.PathLike):
+        return os.fsdecode(audio)
+    if isinstance(audio, bytes | bytearray) or (isinstance(audio, memoryview) and audio.itemsize == 1):
+        return bytes(audio)
+    if hasattr(audio, "read"):
+        return _content(audio)
+    if isinstance(audio, Mapping):
+        # As Hugging Face's datasets and pyannote hold it.
+        for samples, rate in ("array", "sampling_rate"), ("waveform", "sample_rate"):
+            if samples in audio:
+                return Samples(_array(audio[samples]), audio.get(rate))
+        if file := audio.get("bytes") or audio.get("path"):
+            return unpack(file)
+    if isinstance(audio, tuple | list) and len(audio) == 2:
+        # soundfile, librosa and torchaudio return the rate second, SciPy and Gradio first.
+        for samples, rate in audio, audio[::-1]:
+            if isinstance(rate, Real) and not isinstance(samples, Real):
+                return Samples(_array(samples), rate)
+    return Samples(_array(audio))
+
+
+def _content(file: Any) -> bytes:
+    """All of the file, wherever its position is, and the position stays."""
+    try:
+        position = file.tell() if getattr(file, "seekable", bool)() else None
+        if position is not None:
+            file.seek(0)
+        content = file.read()
+        if position is not None:
+            file.seek(position)
+    except (OSError, TypeError, ValueError) as error:
+        raise InputError(f"{type(file).__name__}: cannot be read ({error}). Open it with 'rb'.") from None
+    if not isinstance(content, bytes | bytearray):
+        raise InputError(f"{type(file).__name__}: it gives no bytes. Open the audio file with 'rb'.")
+    return bytes(content)
+
+
+def _array(values: Any) -> np.ndarray:
+    form = type(values).__name__
+    if isinstance(values, list | tuple) and len(values) > 1:
+        first = values[0]
+        if isinstance(first, str | os.PathLike) or operator.length_hint(first) > MOST_CHANNELS:
+            raise InputError(f"audio: this is a {form} of {len(values)} recordings. Give one at a time.")
+    try:
+        # PyTorch converts only a tensor that is on the CPU and has no gradient.
+        array = np.asarray(values.detach().cpu() if hasattr(values, "detach") else values)
+    except (AttributeError, RuntimeError, TypeError, ValueError) as error:
+        raise InputError(f"audio: this {form} is no array of samples ({error}). {FORMS}") from None
+    if not array.ndim or array.dtype.kind in "OSU":
+        raise InputError(f"audio: this {form} holds no samples. {FORMS}")
+    return np.atleast_1d(array.squeeze())
+
+
+def mono(array: np.ndarray, channel: int) -> np.ndarray:
+    """One channel, as float32 with full scale at ±1."""
+    if array.ndim == 2 and channel < array.shape[1] <= MOST_CHANNELS:
+        array = array[:, channel]
+    elif array.ndim == 2 and channel < len(array) == 2:  # More rows may as well be a batch.
+        array = array[channel]
+    if array.ndim != 1:
+        raise InputError(
+            f"samples: their shape is {array.shape}, and the model uses channel {channel}. "
+            "Give one recording, as [samples], [samples, channels] or [2, samples]."
+        )
+    if array.dtype.kind == "i" and array.itemsize in (2, 4):
+        array = array / -float(np.iinfo(array.dtype).min)
+    elif array.dtype.kind != "f":
+        raise InputError(f"samples: their type is {array.dtype}. Give floats, int16 or int32.")
+    if not np.isfinite(array).all():
+        raise InputError("samples: they hold NaN or infinity. Check where they come from.")
+    if (peak := np.abs(array).max(initial=0)) > 16:
+        raise InputError(f"samples: they reach {peak:g}. Scale floats to -1..1, or pass int16.")
+    return array.astype(np.float32)
+
+
+def checked_rate(rate: Any) -> float:
+    try:
+        if 1000 <= float(rate) <= 10**7:
+            return float(rate)
+    except (TypeError, ValueError):
+        pass
+    raise InputError(f"sample_rate: {rate!r} is no sample rate of speech. Give it in Hz, such as 16000.")
