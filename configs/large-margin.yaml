@@ -17,10 +17,14 @@ loss:
   dplda: {weight: 0.1}
 optim:
   name: sgd
-  lr: 0.0008
-  final_lr: 0.0002
-  weight_decay: 1e-5
-  clip: 1
+  # WeSpeaker's rates for 512 segments are 0.0008 to 0.0002, with a decay of 1e-4, on plain cross-entropy.
+  # Without speed perturbation our class loss is 0.9 / ln(5,994 classes) = 1 / 9.665 of that.
+  lr: 0.007732
+  final_lr: 0.001933
+  weight_decay: 1.035e-5
+  lr_scale: {dplda: 0.103} # The pair loss is not divided by ln(classes), so its head stays at 0.0008.
+  clip: 1 # A norm of 9.665 on plain cross-entropy.
+  warmup: 0.2
   schedule: exponential
 train:
   init: runs/voxceleb-xvector

@@ -1,5 +1,5 @@
 # VoxCeleb2 after WeSpeaker's recipe, with the DPLDA head added. It has not been run at this scale, so the
-# rates are a starting point. docs/voxceleb.md makes the data directories.
+# rates are a starting point. docs/voxceleb.md makes the data directories and lists the differences.
 run_dir: runs/voxceleb-xvector
 data:
   train: data/train
@@ -21,10 +21,14 @@ loss:
   dplda: {weight: 0.1}
 optim:
   name: sgd
-  lr: 0.8
-  final_lr: 0.0004
-  weight_decay: 1e-5 # The class loss is divided by ln(classes), about 10.
-  clip: 1
+  # WeSpeaker's rates for 512 segments are 0.8 to 0.0004, with a decay of 1e-4, on plain cross-entropy.
+  # Our class loss is 0.9 / ln(17,982 classes) = 1 / 10.89 of that, so the rates are 10.89 times as high
+  # and the decay 10.89 times as low. Convert them again for other data or another loss weight.
+  lr: 8.709
+  final_lr: 0.004354
+  weight_decay: 9.186e-6
+  lr_scale: {dplda: 0.092} # The pair loss is not divided by ln(classes), so its head stays at 0.8.
+  clip: 1 # A norm of 10.89 on plain cross-entropy.
   schedule: exponential
 train:
   epochs: 150

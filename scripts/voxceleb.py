@@ -34,7 +34,7 @@ def say(text: str) -> None:
 
 
 def mpitrain(*words: object, launcher: str = "") -> str:
-    """Run a command and return its output. Its failure, or its status 75, ends the script alike."""
+    """Run a command and return its output. If it fails or stops, the script exits with its status."""
     words = tuple(map(str, words))
     say(shlex.join(["+", *shlex.split(launcher), "mpitrain", *words]))
     command = [*shlex.split(launcher), sys.executable, "-m", "mpitrain", *words]
@@ -126,7 +126,7 @@ def main(args: argparse.Namespace) -> None:
     overrides = [f"{key}={json.dumps(str(work / path), ensure_ascii=False)}" for key, path in paths.items()]
     overrides += args.overrides
 
-    # Whatever can be wrong with the downloads or the config shows before the hours of work.
+    # Check the downloads and the config first: the conversion takes hours.
     config = load_config(args.config, overrides)
     lists = find_lists(args.vox1)
     vox1 = speaker_folders(args.vox1, ["wav", "dev/wav", "test/wav"])

@@ -1,0 +1,82 @@
+"""The recipes in configs/ against WeSpeaker's settings."""
+
+import math
+
+import kaldi_io
+import numpy as np
+import pytest
+import tensorflow as tf
+from safetensors.numpy import load_file
+
+from mpitrain.comm import Comm
+from mpitrain.config.load import load_config
+from mpitrain.training.train import train
+from tests.launch import ROOT
+
+SPEAKERS, IN_BATCH, FRAMES, BINS, DIM = 5994, 256, 2, 4, 6
+# WeSpeaker's first and last rate per 64 segments, its warm-up, and its margin at the first step.
+WESPEAKER = {f"voxceleb-{name}": (0.1, 5e-5, 0.04, 0.0) for name in ("xvector", "ecapa", "resnet34")}
+WESPEAKER["large-margin"] = 1e-4, 2.5e-5, 0.2, 0.5
+MOMENTUM, DECAY, SCALE = 0.9, 1e-4, 32
+
+
+def network(bins):
+    import keras
+
+    frames = keras.Input((None, bins))
+    return keras.Model(frames, keras.layers.Dense(DIM, use_bias=False)(frames[:, 0] + frames[:, 1]))
+
+
+def write_data(folder, classes):
+    """Only the first 256 classes have utterances long enough to train on, so the batch is known."""
+    folder.mkdir()
+    features = np.random.default_rng(0).normal(size=(IN_BATCH, FRAMES, BINS)).astype(np.float32)
+    places = []
+    with open(folder / "feats.ark", "wb") as archive:
+        for matrix in *features, features[0, :1]:
+            places.append(f"{folder}/feats.ark:{archive.tell() + 2}")
+            kaldi_io.write_mat(archive, matrix, "m")
+    rows = [(f"s{k:05}-{take}", k) for k in range(classes) for take in range(2 if k < IN_BATCH else 1)]
+    (folder / "feats.scp").write_text("".join(f"{name} {places[min(k, IN_BATCH)]}\n" for name, k in rows))
+    (folder / "utt2spk").write_text("".join(f"{name} s{k:05}\n" for name, k in rows))
+    return features
+
+
+def plain_gradients(features, kernel, classes, margin):
+    """Of the mean cross-entropy of AAM softmax, where row k of `features` has class k."""
+    with tf.GradientTape() as tape:
+        kernel, classes = tf.Variable(kernel), tf.Variable(classes)
+        embeddings = tf.reduce_sum(features, 1) @ kernel
+        cosines = tf.math.l2_normalize(embeddings, 1) @ tf.transpose(tf.math.l2_normalize(classes, 1))
+        own = tf.linalg.diag_part(cosines)
+        shifted = tf.where(own > -math.cos(margin), tf.cos(tf.acos(own) + margin), own - 1 + math.cos(margin))
+        logits = SCALE * tf.linalg.set_diag(cosines, shifted)
+        loss = tf.reduce_mean(tf.reduce_logsumexp(logits, 1) - SCALE * shifted)
+    return [gradient.numpy() for gradient in tape.gradient(loss, [kernel, classes])]
+
+
+@pytest.mark.parametrize("recipe", WESPEAKER)
+def test_one_step_moves_the_weights_as_wespeakers_settings_do(recipe, tmp_path):
+    path, (first, last, warm_up, margin) = ROOT / f"configs/{recipe}.yaml", WESPEAKER[recipe]
+    shipped = load_config(path)
+    features = write_data(tmp_path / "data", SPEAKERS * (1 + len(shipped.augment.speeds)))
+    settings = [f"data.train={tmp_path}/data", "data.dev=null", "features.normalise=none", "train.init=null"]
+    settings += [f"model.name={__name__}:network", "model.width=null", f"batch.frames={FRAMES}"]
+    settings += [f"augment.{effect}.probability=0" for effect in ("reverb", "noise", "babble")]
+    settings += ["augment.speeds=[]", "optim.clip=null", "loss.dplda.weight=0", "train.final=last"]
+    settings += ["optim.warmup=0", "optim.schedule_steps=1000000"]
+    weights = []
+    for steps in 0, 1:
+        train(load_config(path, [*settings, f"run_dir={tmp_path}/{steps}", f"train.steps={steps}"]), Comm())
+        stored = load_file(tmp_path / f"{steps}/model/weights.safetensors")
+        weights.append(sorted((array for array in stored.values() if array.ndim == 2), key=np.size))
+
+    rate = first * shipped.batch.size / 64
+    for before, after, gradient in zip(*weights, plain_gradients(features, *weights[0], margin), strict=True):
+        expected = -rate * (1 + MOMENTUM) * (gradient + DECAY * before)
+        assert np.linalg.norm(after - before - expected) < 0.005 * np.linalg.norm(expected)
+    # One step shows too little of these.
+    optim = shipped.optim
+    assert optim.lr * optim.weight_decay == pytest.approx(rate * DECAY, 1e-3)
+    assert (optim.final_lr / optim.lr, optim.warmup) == pytest.approx((last / first, warm_up), 1e-3)
+    assert optim.lr * optim.lr_scale.dplda == pytest.approx(rate, 0.01)
