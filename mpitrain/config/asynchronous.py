@@ -15,15 +15,15 @@ class ServerConfig(Section):
     softsync: PositiveInt | None = None
     """n of n-softsync: an update waits for ⌊workers / n⌋ gradients. null: each is applied at once."""
     max_staleness: NonNegativeInt | None = None
-    """Drop a gradient whose parameters are more updates old than this. null: no bound."""
+    """Drop a gradient computed from parameters more than this many updates old. null: no limit."""
     fetch_every: PositiveInt = 1
     """A worker fetches the parameters for every k-th gradient only."""
     push_every: PositiveInt = 1
-    """A worker pushes every k-th gradient only. In place of the others, its last one is applied again."""
+    """A worker pushes every k-th gradient only. For each skipped one, the server reuses its last."""
     fetch_cost: NonNegativeFloat = 0.0
-    """Fetch with probability 1 / (1 + cost / (m + 0.0001)), m being the mean size of a gradient element."""
+    """Fetch with probability 1 / (1 + cost / (m + 0.0001)), where m is the mean absolute gradient."""
     push_cost: NonNegativeFloat = 0.0
-    """The same for pushes."""
+    """As fetch_cost, for pushes."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -44,33 +44,33 @@ class ServerConfig(Section):
         return self.push_every > 1 or self.push_cost > 0
 
     def quorum(self, workers: int) -> int:
-        """The gradients of one update."""
+        """The number of gradients that one update waits for."""
         return workers // (self.softsync or workers)
 
 
 class SimulateConfig(Section):
-    """The cluster that `mpitrain simulate` stands for. `mpitrain train` ignores this section."""
+    """The cluster that `mpitrain simulate` models. `mpitrain train` ignores this section."""
 
     workers: PositiveInt = 4
-    """Simulated workers, beside the server."""
+    """The number of simulated workers, not counting the server."""
     dispatcher: Literal["speeds", "priorities"] = "speeds"
-    """speeds: the next worker is the first to finish. priorities: it is drawn in proportion to them."""
+    """Which worker pushes next. speeds: the first to finish. priorities: one drawn by its priority."""
     priorities: tuple[PositiveFloat, ...] = ()
-    """Those of the first workers. The others have 1."""
+    """The priorities of the first workers. The remaining workers have priority 1."""
     seconds: PositiveFloat = 1.0
-    """The median time that a usual worker takes for a gradient."""
+    """The median seconds per gradient of a typical worker."""
     spread: Spread = 0.0
     """How speeds differ between workers: the standard deviation of their logarithm."""
     jitter: Spread = 0.1
-    """The same between the gradients of one worker."""
+    """How one worker's times vary between gradients: the standard deviation of their logarithm."""
     stragglers: NonNegativeInt = 0
-    """So many of the last workers are slower, by simulate.slowdown."""
+    """The number of workers, counted from the last, that are slower by simulate.slowdown."""
     slowdown: PositiveFloat = 5.0
     """Multiplies a straggler's times."""
     server_seconds: NonNegativeFloat = 0.0
     """The server's time to apply one gradient."""
     link_gbit: PositiveFloat | None = None
-    """The speed of the server's link, which carries one push or fetch at a time. null: they take no time."""
+    """Gbit/s of the server's link, which carries one push or fetch at a time. null: they take no time."""
     replay: Annotated[str, Field(min_length=1)] | None = None
     """An asynchronous run's directory. Its workers and order of arrival replace the keys above."""
 

@@ -18,11 +18,11 @@ class VadConfig(Section):
     threshold: float = 5.5
     """A frame is loud when its log energy exceeds this plus mean_scale times the utterance's mean."""
     mean_scale: float = Field(default=0.5, ge=0)
-    """See threshold."""
+    """The weight of the utterance's mean log energy in the threshold."""
     context: int = Field(default=2, ge=0, le=100)
     """Frames on each side that take part in the decision."""
     proportion: float = Field(default=0.12, gt=0, lt=1)
-    """A frame is kept when at least this share of those frames is loud."""
+    """A frame is kept when at least this fraction of its context is loud."""
 
 
 class FeaturesConfig(Section):
@@ -51,7 +51,7 @@ class FeaturesConfig(Section):
     frame_shift_ms: float = Field(default=10.0, ge=1, le=200)
     """Time from one frame to the next."""
     window: Literal["povey", "hamming", "hanning", "blackman", "rectangular"] = "povey"
-    """povey, hamming, hanning, blackman or rectangular."""
+    """The window function: povey, hamming, hanning, blackman or rectangular."""
     preemphasis: Probability = 0.97
     """Pre-emphasis coefficient."""
     remove_dc: bool = True
@@ -59,11 +59,11 @@ class FeaturesConfig(Section):
     snip_edges: bool = True
     """true keeps the frames that fit in the audio; false centres them and mirrors the audio at its ends."""
     kaldi_conf: Path | None = None
-    """The mfcc.conf or fbank.conf that made the stored features. It stands for the settings above."""
+    """The mfcc.conf or fbank.conf that made the stored features. It replaces the settings above."""
     normalise: Literal["crop", "sliding", "global", "none"] = "crop"
     """crop (subtract each segment's mean), sliding, global (training mean and deviation) or none."""
     sliding_frames: int = Field(default=300, ge=2)
-    """The centred window of the sliding mean."""
+    """Frames in the centred window of the sliding mean."""
     vad: VadConfig = VadConfig()
     """Voice activity detection."""
 
@@ -89,7 +89,7 @@ class NoiseConfig(Section):
     """One kind of sound that is added to the speech."""
 
     probability: Probability = 0.0
-    """The share of segments that get it."""
+    """The probability that it is applied to a segment."""
     source: Path | None = None
     """A folder of audio, a data directory or a wav.scp to draw from."""
     snr: tuple[float, float] = (0.0, 15.0)
@@ -126,7 +126,7 @@ class ReverbConfig(Section):
     """Convolution with a room's impulse response."""
 
     probability: Probability = 0.0
-    """The share of segments that get it."""
+    """The probability that it is applied to a segment."""
     source: Path | None = None
     """A folder of impulse responses, a data directory or a wav.scp to draw from."""
 
@@ -135,13 +135,13 @@ class SpecAugmentConfig(Section):
     """Bands of frames and of bins set to zero, after normalisation."""
 
     probability: Probability = 0.0
-    """The share of segments that get it."""
+    """The probability that it is applied to a segment."""
     masks: int = Field(default=1, ge=1, le=100)
-    """Bands in time, and as many in frequency."""
+    """The number of time masks, and of frequency masks."""
     max_frames: int = Field(default=10, ge=0)
-    """The widest band in time."""
+    """The widest time mask, in frames."""
     max_bins: int = Field(default=8, ge=0)
-    """The widest band in frequency."""
+    """The widest frequency mask, in bins."""
 
 
 class AugmentConfig(Section):

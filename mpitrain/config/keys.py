@@ -1,7 +1,8 @@
-"""What the schema says about a dotted key: whether it exists, what it takes, what was meant instead."""
+"""What the schema says about a dotted key: whether it exists, what it takes, and which keys resemble it."""
 
 import difflib
 import functools
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from types import NoneType, UnionType
@@ -11,6 +12,23 @@ from pydantic.fields import FieldInfo
 
 from mpitrain.config.schema import Config
 from mpitrain.config.section import Section
+
+# Any finite value works for these, and a huge one usually means "never".
+_ONLY_COMPARED = {
+    "seed",
+    *("optim.clip", "optim.halve_every", "optim.patience", "parallel.timeout", "server.max_staleness"),
+    *("train.check_every", "train.checkpoint_every", "train.log_every", "train.timing_every"),
+    *("train.check_frames", "train.keep_checkpoints", "train.average", "train.time_limit"),
+    *("train.max_skips", "train.max_rollbacks"),
+}
+# Where 32 bits are too few, or enough to overflow the size of an array or exhaust the machine's threads.
+_LARGEST = {
+    **dict.fromkeys(("train.steps", "optim.schedule_steps"), 10**38),
+    **dict.fromkeys(("sampling.max_age", "sampling.utterances", "sampling.interval"), 10**18),
+    **dict.fromkeys(("batch.size", "batch.frames", "simulate.workers"), 10**6),
+    **dict.fromkeys(("model.width", "loss.dplda.dim", "loss.multiclass.subcentres"), 10**5),
+    "parallel.threads": 4096,
+}
 
 
 def _walk(section: type[Section], prefix: str) -> Iterator[tuple[str, FieldInfo]]:
@@ -71,6 +89,15 @@ def describe(annotation: Any) -> str:
         elif get_origin(kind) is not Literal:
             words.append(nouns.get(kind, "another kind of value"))
     return f"{', '.join(words[:-1])} or {words[-1]}" if len(words) > 1 else words[0]
+
+
+def number_range(key: str) -> tuple[float, float]:
+    """The smallest and largest magnitude, other than 0, that the arithmetic behind a key can hold."""
+    if key in _ONLY_COMPARED:
+        return 0, sys.float_info.max
+    if float in scalar_types(all_keys()[key].annotation):
+        return 1e-38, 1e38  # float32
+    return 0, _LARGEST.get(key, 2**31 - 1)
 
 
 def suggest(key: str) -> list[str]:

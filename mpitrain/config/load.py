@@ -98,7 +98,7 @@ def _flatten(section: str, node: yaml.Node, locate: _Locate) -> _Settings:
     for name, value in node.value:
         place = locate(name)
         if not isinstance(name, yaml.ScalarNode):
-            raise InputError(f"{place}: {_found(name)} stands where a key should. Write `key: value`.")
+            raise InputError(f"{place}: {_found(name)} is not a key. Write `key: value`.")
         if name.value == "<<":
             for source in value.value if isinstance(value, yaml.SequenceNode) else [value]:
                 merged = _flatten(section, source, locate) | merged
@@ -194,16 +194,29 @@ def _validate(settings: _Settings, path: Path | str | None) -> Config:
             branch = branch.setdefault(section, {})
         branch[name] = value
     try:
-        return Config.model_validate(tree)
+        config = Config.model_validate(tree)
     except ValidationError as error:
         problems = list(_problems(error.errors(), settings, "config" if path is None else str(path)))
+    else:
+        if not (problems := list(_extreme_numbers(settings))):
+            return config
     if len(problems) > _ERRORS_SHOWN:
         problems[_ERRORS_SHOWN:] = [f"(and {len(problems) - _ERRORS_SHOWN} more)"]
     raise InputError("\n".join(problems))
 
 
+def _extreme_numbers(settings: _Settings) -> Iterator[str]:
+    """This check is outside the schema, so that it never refuses a stored checkpoint or model."""
+    for key, (value, place) in settings.items():
+        smallest, largest = keys.number_range(key)
+        for number in value if isinstance(value, list) else [value]:
+            if isinstance(number, int | float) and number and not smallest <= abs(number) <= largest:
+                bound = f"at most {largest:.10g}" if abs(number) > largest else f"at least {smallest:g}"
+                yield f"{place}: {key}: {number} is out of range. Its magnitude must be {bound}."
+
+
 def _problems(errors: list[ErrorDetails], settings: _Settings, file: str) -> Iterator[str]:
-    """One line a key, though pydantic reports once for each member of a union."""
+    """One line per key, though pydantic reports once for each member of a union."""
     by_key: dict[str, list[ErrorDetails]] = {}
     for error in errors:
         prefixes = [".".join(map(str, error["loc"][:end])) for end in range(len(error["loc"]), 0, -1)]

@@ -7,30 +7,32 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_va
 from mpitrain.config.section import Section
 
 GROUPS = {"all": ("frames", "segment", "multiclass"), "last": ("segment", "multiclass")}
-"""The parameter groups whose gradient each choice of layers takes."""
+"""The parameter groups behind each value of sampling.layers."""
 
 
 class SamplingConfig(Section):
     kind: Literal["uniform", "importance"] = "uniform"
     """importance draws utterances by their gradient norm, and weighs their loss to match."""
     scorers: NonNegativeInt = 0
-    """So many of the last ranks only score. 0: the training ranks do, and the run repeats exactly."""
+    """The number of ranks, counted from the last, that only score utterances. 0: the training ranks score,
+    and the run is exactly repeatable."""
     layers: Literal["all", "last"] = "all"
-    """Whose gradient norm is the score. last: the layers after pooling, which is cheaper."""
+    """The layers whose gradient norm is the score. last: only those after pooling, which is cheaper."""
     interval: PositiveInt = 50
-    """Steps between new rates. Scorers fetch the parameters then; with none, training stops to score."""
+    """Steps between updates of the sampling probabilities. Scorers fetch the parameters at each update;
+    without scorers, training pauses to score."""
     utterances: PositiveInt | None = None
-    """How many the training ranks score each time, at most all. null: as many as an interval trains on."""
+    """Utterances that the training ranks score per interval. null: as many as one interval trains on."""
     smoothing: PositiveFloat = 0.5
     """Added to every score, as a multiple of their mean."""
     max_age: PositiveInt | None = None
     """Steps after which a score counts as missing. null: five epochs, or five intervals if that is more."""
     min_fresh: Annotated[float, Field(ge=0, le=1)] = 0.1
-    """Draw uniformly while a smaller share of the utterances has a score."""
+    """Sample uniformly until this fraction of the utterances has a fresh score."""
     max_weight: Annotated[float, Field(gt=1)] = 10.0
-    """The cap on a loss weight and on its inverse, which is how much more often an utterance is drawn."""
+    """Loss weights stay between 1 / max_weight and max_weight, which also bounds the sampling rates."""
     probe: NonNegativeInt = 128
-    """Utterances from which the training ranks estimate the variances at each interval. 0: no estimate."""
+    """Utterances used to estimate the gradient's variance at each interval. 0: no estimate."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -19,15 +19,16 @@ class DataConfig(Section):
     train: PathText
     """The training data directory, with feats.scp or only wav.scp."""
     dev: PathText | None = None
-    """The data directory of the dev check."""
+    """The data directory that is evaluated during training (the dev check)."""
     cache_dir: PathText | None = None
     """Where the corpus index and computed features are kept between runs. null: ~/.cache/mpitrain."""
     residency: Literal["auto", "stream", "host", "device"] = "auto"
-    """Where features live: on disk, once in each machine's memory, or on each rank's device."""
+    """Where features are kept. stream: on disk. host: in each machine's memory. device: on each rank's
+    device. auto: chosen by their size."""
     allow_commands: bool = False
     """Run the entries of an scp file that end in `|`."""
     max_bad_share: Share = 0.01
-    """Stop when more than this share of the utterances cannot be read."""
+    """Stop when more than this fraction of the utterances cannot be read."""
     base_vectors: tuple[PathText, ...] = ()
     """Piggyback training: archives with an existing system's vector for each train and dev utterance."""
 
@@ -38,9 +39,9 @@ class ModelConfig(Section):
     width: PositiveInt | None = None
     """Channels. null: 512 for xvector and ecapa, 32 for resnet34."""
     embedding_layer: Literal[1, 2] = 2
-    """The x-vector's embedding is its first segment layer's output (Kaldi) or its second's (WeSpeaker)."""
+    """Which segment layer of the x-vector gives the embedding: 1 as in Kaldi, 2 as in WeSpeaker."""
     pooling: Literal["statistics", "attentive"] | None = None
-    """null: attentive for ecapa, statistics for the others."""
+    """Pooling over time. null: attentive for ecapa, statistics for the others."""
 
     @property
     def is_custom(self) -> bool:
@@ -50,7 +51,7 @@ class ModelConfig(Section):
     def _check(self) -> Self:
         if self.name not in BUILT_IN_NETWORKS and not re.fullmatch(r"\w+(\.\w+)*:\w+", self.name):
             raise ValueError(
-                f"model.name: {self.name!r} is no network. "
+                f"model.name: {self.name!r} is not a known network. "
                 f"Use {', '.join(BUILT_IN_NETWORKS)} or package.module:factory."
             )
         if self.name == "ecapa" and (self.width or 0) % 8:
@@ -62,12 +63,12 @@ class BatchConfig(Section):
     size: Annotated[int, Field(ge=2)] = 64
     """Segments in the global batch; with an asynchronous strategy, in each worker's."""
     per_speaker: PositiveInt | None = 2
-    """Segments of each speaker. null shuffles utterances."""
+    """Segments per speaker in a batch. null: utterances are shuffled regardless of speaker."""
     frames: PositiveInt | tuple[PositiveInt, PositiveInt] = 200
-    """The crop length, or [low, high] for one drawn length a batch."""
+    """Frames per segment, or [low, high] to draw one length for each batch."""
     group: Annotated[int, Field(ge=2)] | None = None
-    """Segments that share batch-norm statistics. It makes the result the same bits on any number of
-    ranks, and memory that of one group. null: the whole batch."""
+    """Segments that share batch-norm statistics. With groups, training gives identical bits on any number
+    of ranks, and needs memory for only one group at a time. null: the whole batch."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -83,17 +84,17 @@ class BatchConfig(Section):
 
 class MulticlassConfig(Section):
     weight: NonNegativeFloat = 0.9
-    """0 removes this head."""
+    """The weight of the class loss, which is cross-entropy / ln(classes). 0 removes this head."""
     kind: Literal["softmax", "am", "aam"] = "aam"
     """Plain softmax, or cosines with an additive (am) or additive angular (aam) margin."""
     scale: PositiveFloat = 32.0
     """am and aam multiply the cosines by this."""
     margin: Share = 0.2
-    """The full margin of am and aam."""
+    """The margin of am and aam, after its ramp."""
     margin_ramp: tuple[Share, Share] = (0.13, 0.27)
-    """The margin rises from 0 between these shares of the schedule. [0, 0]: full from the start."""
+    """The margin rises from 0 between these fractions of the schedule. [0, 0]: no ramp."""
     subcentres: PositiveInt = 1
-    """Weight vectors a class, of which the nearest counts (am and aam)."""
+    """Weight vectors per class. The nearest one gives the class's score (am and aam)."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -106,7 +107,7 @@ class MulticlassConfig(Section):
 
 class DpldaConfig(Section):
     weight: NonNegativeFloat = 0.1
-    """0 removes this head."""
+    """The weight of the pair loss. 0 removes this head."""
     p_target: Annotated[float, Field(gt=0, lt=1)] = 0.0075
     """The target prior, which weighs target against nontarget pairs."""
     dim: PositiveInt = 150
@@ -114,7 +115,7 @@ class DpldaConfig(Section):
     start_scale: PositiveFloat = 0.2
     """Multiplies the starting scores. At 1 they are overconfident, which slows early training."""
     regularisation: NonNegativeFloat = 0.0
-    """The weight of the squared distance of P, Q, c and k from their start."""
+    """The weight of the squared distance of P, Q, c and k from their initial values."""
     init: PathText | None = None
     """Start the head from this folder of `mpitrain backend`, which also sets its dimension."""
     base_backend: PathText | None = None
@@ -151,11 +152,11 @@ class OptimConfig(Section):
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
     """SGD's momentum (0 is plain SGD), or AdamW's β₁."""
     nesterov: bool = True
-    """SGD looks ahead along its momentum."""
+    """Use Nesterov momentum with sgd."""
     weight_decay: NonNegativeFloat = 1e-4
     """Added to the gradient by sgd; decoupled in adamw. The DPLDA scorer does not decay."""
     clip: PositiveFloat | None = 1.0
-    """The largest gradient norm. null: no clipping."""
+    """Clip the gradient to this norm. null: no clipping."""
     schedule: Literal["exponential", "cosine", "constant", "inverse_time", "halving", "plateau"] = (
         "exponential"
     )
@@ -163,13 +164,13 @@ class OptimConfig(Section):
     schedule_steps: PositiveInt | None = None
     """The schedule's length. null: train.steps as it was when the run first started."""
     warmup: Share = 0.04
-    """The share of the schedule over which the rate rises from 0."""
+    """The fraction of the schedule over which the rate rises from 0."""
     final_lr: PositiveFloat | None = None
-    """Where exponential and cosine end, and below which plateau stops. null: a fiftieth of lr."""
+    """The last rate of exponential and cosine. plateau ends the run below it. null: lr / 50."""
     decay: NonNegativeFloat = 0.001
     """inverse_time gives lr / (1 + decay · step)."""
     halve_every: PositiveInt = 1000
-    """Steps between the halvings of `halving`."""
+    """With the halving schedule, the rate halves after every this many steps."""
     patience: PositiveInt = 3
     """After this many dev checks without a better loss, plateau restores the best and halves the rate."""
     lr_scale: LrScale = LrScale()
@@ -178,7 +179,7 @@ class OptimConfig(Section):
 
 class TrainConfig(Section):
     steps: NonNegativeInt | None = None
-    """Updates in all. null: as many as train.epochs take."""
+    """The total number of updates. null: as many as train.epochs take."""
     epochs: PositiveFloat = 10.0
     """Used when train.steps is null. An epoch is as many segments as there are utterances."""
     check_every: PositiveInt = 500
@@ -188,11 +189,11 @@ class TrainConfig(Section):
     checkpoint_every: PositiveInt = 500
     """Steps between checkpoints."""
     keep_checkpoints: PositiveInt = 3
-    """How many of the last checkpoints are kept, beside the best."""
+    """How many recent checkpoints to keep, in addition to the best one."""
     final: Literal["last", "best", "average"] = "last"
-    """The weights that go into model/."""
+    """Which checkpoint's weights are written to model/."""
     average: PositiveInt = 10
-    """How many of the last checkpoints `final: average` takes."""
+    """How many of the last checkpoints `final: average` averages."""
     log_every: PositiveInt = 20
     """Steps between progress lines, when not on a terminal."""
     timing_every: PositiveInt = 1000
@@ -200,7 +201,7 @@ class TrainConfig(Section):
     tensorboard: bool = False
     """Also write the metrics as TensorBoard scalars."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
-    """Of the frame layers' arithmetic. auto: bfloat16 where the hardware has it."""
+    """The number type of the layers before pooling. auto: bfloat16 where the hardware has it."""
     init: PathText | None = None
     """A run directory or model folder to start from."""
     time_limit: PositiveFloat | None = None
@@ -217,7 +218,7 @@ class ParallelConfig(Section):
     fasgd: rank 0 serves parameters to workers that do not wait for each other, and that rule replaces
     optim.name."""
     threads: PositiveInt | None = None
-    """Threads a rank. null: the machine's cores divided among its ranks."""
+    """Threads per rank. null: the machine's cores divided among its ranks."""
     timeout: Annotated[float, Field(ge=1)] = 600.0
     """Seconds without progress before the job ends."""
 
@@ -228,14 +229,14 @@ class ParallelConfig(Section):
 
 class ScoringConfig(Section):
     method: Literal["cosine", "dplda"] | None = None
-    """What `eval` and `verify` use without --method. null: dplda if the model has that head."""
+    """The default --method of `eval` and `verify`. null: dplda if the model has that head."""
 
 
 class Config(Section):
     run_dir: PathText
     """Where the log, the checkpoints and the model go."""
     seed: NonNegativeInt = 0
-    """Decides the starting weights and every batch."""
+    """The random seed of the initial weights and of every batch."""
     data: DataConfig
     features: FeaturesConfig = FeaturesConfig()
     augment: AugmentConfig = AugmentConfig()

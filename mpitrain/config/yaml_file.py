@@ -9,17 +9,17 @@ import yaml
 
 from mpitrain.errors import InputError
 
-MOST_BYTES = 256 * 1024
-MOST_VALUES = 10_000
-MOST_LEVELS = 20
-LONGEST_VALUE = 4096
+MAX_BYTES = 256 * 1024
+MAX_VALUES = 10_000
+MAX_LEVELS = 20
+MAX_VALUE_LENGTH = 4096
 
 _BLANK = "[ \t\u00a0]"
 _PLAIN_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "seq", "map")}
 
 
 class _Composer(yaml.BaseLoader):
-    """Counts what the document holds with its aliases written out, without writing them out."""
+    """Limits the document's size. It counts the values behind each alias without expanding it."""
 
     def __init__(self, text: str) -> None:
         super().__init__(text)
@@ -33,8 +33,8 @@ class _Composer(yaml.BaseLoader):
             return _Refused(problem=problem, problem_mark=event.start_mark)
 
         self._levels += 1
-        if self._levels > MOST_LEVELS:
-            raise refuse(f"nested more than {MOST_LEVELS} levels deep. No config needs that.")
+        if self._levels > MAX_LEVELS:
+            raise refuse(f"nested more than {MAX_LEVELS} levels deep. No config needs that.")
         node: Any = super().compose_node(parent, index)
         self._levels -= 1
         if isinstance(event, yaml.AliasEvent):
@@ -44,14 +44,14 @@ class _Composer(yaml.BaseLoader):
         else:
             self._values += 1
             self._sizes[id(node)] = self._values - before
-        if self._values > MOST_VALUES:
-            raise refuse(f"more than {MOST_VALUES:,} values, with aliases written out. No config needs that.")
+        if self._values > MAX_VALUES:
+            raise refuse(f"more than {MAX_VALUES:,} values, with aliases written out. No config needs that.")
         if node.tag not in _PLAIN_TAGS:
             raise refuse(
                 f"the tag {node.tag.replace('tag:yaml.org,2002:', '!!')} is not read. Give a plain value."
             )
-        if isinstance(node, yaml.ScalarNode) and len(node.value) > LONGEST_VALUE:
-            raise refuse(f"a value of more than {LONGEST_VALUE:,} characters. Is this a config?")
+        if isinstance(node, yaml.ScalarNode) and len(node.value) > MAX_VALUE_LENGTH:
+            raise refuse(f"a value of more than {MAX_VALUE_LENGTH:,} characters. Is this a config?")
         return node
 
 
@@ -84,7 +84,7 @@ def parse(text: str, name: str, *, lines: bool = True) -> yaml.Node | None:
 
 def _explain(error: yaml.MarkedYAMLError) -> tuple[int, str]:
     problem, context = error.problem or "", error.context or ""
-    # For something left open, the place where it began is the one to mend.
+    # For an unclosed quote or bracket, report the line where it opened.
     left_open = "end of stream" in problem or "<stream end>" in problem or "simple key" in context
     mark = (error.context_mark if left_open or "flow" in context else None) or error.problem_mark
     line = mark.line if mark else 0
@@ -123,7 +123,7 @@ def _plain_blanks(text: str, path: Path) -> str:
 def read(path: Path) -> yaml.Node | None:
     try:
         with open(path, "rb") as file:
-            raw = file.read(MOST_BYTES + 1)
+            raw = file.read(MAX_BYTES + 1)
     except IsADirectoryError:
         inside = path / "config.yaml"
         fix = f"Did you mean {inside}?" if inside.is_file() else "Give a YAML file."
@@ -132,8 +132,8 @@ def read(path: Path) -> yaml.Node | None:
         raise InputError(f"{path}: no such file. `mpitrain config` prints a config to start from.") from None
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}.") from None
-    if len(raw) > MOST_BYTES:
-        raise InputError(f"{path}: larger than {MOST_BYTES // 1024} KiB. Is this a config?")
+    if len(raw) > MAX_BYTES:
+        raise InputError(f"{path}: larger than {MAX_BYTES // 1024} KiB. Is this a config?")
     # YAML and JSON tell UTF-8, -16 and -32 apart in one way. Other bytes do no harm in a comment.
     text = raw.decode(json.detect_encoding(raw), errors="replace")
     return parse(_plain_blanks(text, path), str(path))

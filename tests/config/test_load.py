@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mpitrain.config.keys import all_keys
+from mpitrain.config.keys import all_keys, scalar_types
 from mpitrain.config.load import load_config
 from mpitrain.config.schema import Config
 from mpitrain.errors import InputError
@@ -199,3 +199,23 @@ def test_the_command_ends_with_one_message_and_status_2(tmp_path):
         "",
         "error: c.yaml:3: unknown key 'sede'. Did you mean 'seed'?\n",
     )
+
+
+@pytest.mark.parametrize("number", ["1e999", "-1e999", ".inf", "-inf", "nan", ".NaN", "-1e308", "9" * 400])
+def test_no_key_takes_a_number_that_is_not_finite_or_hugely_negative(number):
+    for key, field in all_keys().items():
+        if scalar_types(field.annotation) & {int, float}:
+            with pytest.raises(InputError, match="^override"):
+                load_config(None, ["run_dir=r", "data.train=t", f"{key}={number}"])
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        *("train.epochs=1e308", "optim.lr=1e39", "loss.dplda.p_target=1e-320", "model.width=1000000000"),
+        *("batch.frames=[20, 99999999999999999999]", "parallel.threads=100000", "features.channel=1e10"),
+    ],
+)
+def test_a_number_that_would_overflow_is_refused_with_its_limit(load, setting):
+    with pytest.raises(InputError, match=f"{setting.partition('=')[0]}: .* out of range. .* must be at"):
+        load(START, setting)
