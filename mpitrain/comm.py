@@ -2,6 +2,10 @@
 
 Arrays travel as buffers and everything else as JSON. Every call waits by polling, so that a rank with
 nothing to do leaves its core to those that work.
+
+MPI may read a non-blocking call's arguments until it completes. In mpi4py 4.1 the request keeps them alive,
+except for `Iallreduce`, whose buffers the caller must hold, and `Iallgatherv`, which cannot be used at all:
+it frees its own copy of the counts on return.
 """
 
 import functools
@@ -24,8 +28,8 @@ MPI: Any = None
 Request = Any
 
 SPIN_SECONDS = 0.002
-LONGEST_NAP = 0.002
-ENVELOPE_TAG, LETTER_TAG = 1001, 1002
+LONGEST_SLEEP = 0.002
+HEADER_TAG, TEXT_TAG = 1001, 1002
 
 
 def even_ranges(count: int, parts: int) -> list[range]:
@@ -60,9 +64,9 @@ class Comm:
         try:
             while requests and not MPI.Request.Testall(requests):
                 waited = time.perf_counter() - start
-                # A transfer advances only while both ends poll, so it does not sleep until it is overdue.
+                # A transfer advances only while both ends poll, so it sleeps only after a second.
                 if waited > (SPIN_SECONDS if for_arrival else 1.0):
-                    time.sleep(min(waited / 50, LONGEST_NAP))
+                    time.sleep(min(waited / 50, LONGEST_SLEEP))
                 else:
                     os.sched_yield()
         finally:
@@ -85,8 +89,8 @@ class Comm:
         """The sum of a small array, the same on every rank and in every run on this many ranks."""
         if self.size == 1:
             return array
-        total = np.empty_like(array)
-        self.wait([self._mpi.Iallreduce(np.ascontiguousarray(array), total)], for_arrival=True)
+        own, total = np.ascontiguousarray(array), np.empty(array.shape, array.dtype)
+        self.wait([self._mpi.Iallreduce(own, total)], for_arrival=True)
         return total
 
     def gather_rows(self, rows: np.ndarray, counts: Sequence[int]) -> np.ndarray:
@@ -109,10 +113,15 @@ class Comm:
         return whole
 
     def fill_in(self, whole: np.ndarray, counts: Sequence[int]) -> None:
-        """Each rank has its own rows of `whole` right; afterwards it has all of them."""
-        if self.size > 1:
-            self.barrier()
-            self.wait([self._mpi.Iallgatherv(MPI.IN_PLACE, self._parts(whole, counts))])
+        """All-gather in place: each rank holds its own rows of `whole`, and receives all the others."""
+        if self.size == 1:
+            return
+        self.barrier()
+        if len(set(counts)) == 1:
+            self.wait([self._mpi.Iallgather(MPI.IN_PLACE, whole)])
+        else:
+            parts = enumerate(np.split(whole, np.cumsum(counts)[:-1]))
+            self.wait([self._mpi.Ibcast(_bytes(part), rank) for rank, part in parts if part.size])
 
     def scatter_rows(self, whole: np.ndarray, counts: Sequence[int]) -> np.ndarray:
         """This rank's rows of rank 0's array. Elsewhere `whole` gives only the type and a row's shape."""
@@ -138,17 +147,17 @@ class Comm:
     def send(self, value: Any, to: int) -> None:
         """A JSON value, for that rank's `receive`."""
         text = np.frombuffer(json.dumps(value).encode(), np.uint8)
-        envelope = np.array([self.rank, len(text)], np.int64)
-        parts = (envelope, ENVELOPE_TAG), (text, LETTER_TAG)
+        header = np.array([self.rank, len(text)], np.int64)
+        parts = (header, HEADER_TAG), (text, TEXT_TAG)
         self.wait([self.start_send(part, to, tag) for part, tag in parts], for_arrival=True)
 
     def receive(self, source: int | None = None) -> tuple[int, Any]:
-        """The next value that `source`, or else any rank, has sent, after the rank that sent it."""
-        envelope, source = np.empty(2, np.int64), MPI.ANY_SOURCE if source is None else source
-        self.wait([self.start_receive(envelope, source, ENVELOPE_TAG)], for_arrival=True)
-        sender, length = envelope.tolist()
+        """The sender's rank and the next value from `source`, or from any rank."""
+        header, source = np.empty(2, np.int64), MPI.ANY_SOURCE if source is None else source
+        self.wait([self.start_receive(header, source, HEADER_TAG)], for_arrival=True)
+        sender, length = header.tolist()
         text = np.empty(length, np.uint8)
-        self.wait([self.start_receive(text, sender, LETTER_TAG)])
+        self.wait([self.start_receive(text, sender, TEXT_TAG)])
         return sender, json.loads(text.tobytes())
 
     @staticmethod
@@ -217,7 +226,7 @@ class Comm:
 def world() -> Comm:
     """All ranks that the launcher started."""
     global MPI
-    if launcher.launched_size() is None:
+    if launcher.launch() is None:
         return Comm()
     launcher.check_before_init()
     import mpi4py

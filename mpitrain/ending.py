@@ -15,9 +15,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NoReturn
 
+from mpitrain.sentry import startup_watchdog
+
 ENDED = "ended"
 GRACE = 3.0
-"""Seconds that a rank with nothing to say waits for the launcher to end it."""
+"""Seconds that a rank without a message waits for the launcher to end it."""
 
 
 def _attempt(action: Callable[[], object], seconds: float) -> None:
@@ -28,12 +30,17 @@ def _attempt(action: Callable[[], object], seconds: float) -> None:
             action()
 
     thread = threading.Thread(target=run, daemon=True)
-    thread.start()
+    try:
+        thread.start()
+    except RuntimeError:  # There is no memory for another thread.
+        return run()
     thread.join(seconds)
 
 
 @dataclass
 class Ending:
+    is_command: bool = False
+    """Whether this process is a mpitrain command, and not a program that imported the package."""
     rank: int = 0
     size: int = 1
     abort: Callable[[int], object] | None = None
@@ -67,7 +74,7 @@ class Ending:
         if (folder := self.shared_folder) is not None:
             _attempt(lambda: claim(folder / ENDED), 1.0)
         else:
-            # Hosts cannot see each other's claim, so the lowest rank gets time to abort the others.
+            # Hosts cannot see each other's file, so higher ranks wait, and the lowest aborts them.
             time.sleep(0.3 * self.rank.bit_length())
             if self.token is not None:
                 _attempt(lambda: claim(Path(tempfile.gettempdir(), f"mpitrain-{self.token}.{ENDED}")), 1.0)
@@ -76,7 +83,8 @@ class Ending:
     def end_job(self, message: str | None, status: int) -> NoReturn:
         """End every rank. A message of None says that another rank has given the reason already."""
         self._begun.acquire()  # Never released: a second failing thread waits here for the exit.
-        os.dup2(self._stderr, 2)  # It points at a file while TensorFlow's chatter is held back.
+        startup_watchdog.expect_exit()
+        os.dup2(self._stderr, 2)  # It is redirected to a file while TensorFlow starts.
         if os.isatty(2):
             os.write(2, b"\x1b[?25h")  # A progress bar gets no chance to show the cursor again.
         if message is not None and (self.size == 1 or self._is_first()):

@@ -20,17 +20,22 @@ from mpitrain.errors import Failure
 class Launch(NamedTuple):
     launcher: str
     size: int
+    """For a launcher in `_WITHOUT_SIZE`, a lower bound."""
     rank: int
     local_rank: int
 
 
 OPEN_MPI, MPICH, SLURM = "Open MPI's mpirun", "MPICH's mpirun", "srun"
+PMI_PORT, PMIX = _WITHOUT_SIZE = "MPICH's mpirun -pmi-port", "a PMIx launcher"
 
-# An mpirun inside a Slurm job starts its daemons with srun, so Slurm's variables come last.
+# The variables of the size, the rank and the local rank. An mpirun inside a Slurm job starts its daemons
+# with srun, so Slurm's come after mpirun's.
 _VARIABLES = [
     (OPEN_MPI, "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_RANK"),
+    (PMI_PORT, "MPI_LOCALNRANKS", "PMI_ID", "MPI_LOCALRANKID"),
     (MPICH, "PMI_SIZE", "PMI_RANK", "MPI_LOCALRANKID"),
     (SLURM, "SLURM_STEP_NUM_TASKS", "SLURM_PROCID", "SLURM_LOCALID"),
+    (PMIX, "", "PMIX_RANK", ""),
 ]
 
 
@@ -39,30 +44,36 @@ def _number(variable: str) -> int | None:
     return int(text) if text.isdecimal() else None
 
 
+def _typed_in_srun_shell(rank: int) -> bool:
+    """Whether a user typed this command in the shell of `srun --pty`, where no other task runs it.
+
+    An interactive shell gives each command its own process group. A command that srun started, directly
+    or through a script, is in its task's group, even if it inherits SLURM_PTY_PORT from such a shell.
+    """
+    is_task = _number("SLURM_TASK_PID") in (os.getpid(), os.getpgrp())
+    return rank == 0 and "SLURM_PTY_PORT" in os.environ and not is_task
+
+
 def launch() -> Launch | None:
-    """The launcher's own account of this process, or None without a launcher."""
-    for launcher, size_variable, rank_variable, local_variable in _VARIABLES:
-        size, rank, local_rank = _number(size_variable), _number(rank_variable), _number(local_variable)
+    """What the launcher's variables say about this process. None: there is none, and MPI is never loaded."""
+    for launcher, *variables in _VARIABLES:
+        size, rank, local_rank = map(_number, variables)
+        if rank is not None and launcher in _WITHOUT_SIZE:
+            size = max(size or 0, rank + 1)
         if not size or rank is None:
             continue
         if launcher == MPICH and local_rank is None and "SLURM_LOCALID" in os.environ:
             launcher, local_rank = SLURM, _number("SLURM_LOCALID")  # srun --mpi=pmi2 sets PMI_SIZE too.
-        if launcher == SLURM and size == 1:
-            return None  # Often an interactive shell, where MPI_Init would fail and is not needed.
+        if launcher == SLURM and (size == 1 or _typed_in_srun_shell(rank)):
+            return None  # MPI_Init is not needed there, and would fail or wait for ever.
         return Launch(launcher, size, rank, local_rank or 0)
     return None
 
 
-def launched_size() -> int | None:
-    """The number of ranks that the launcher started. None: there is none, and MPI is never loaded."""
-    found = launch()
-    return found.size if found else None
-
-
 def forget_launch() -> None:
     """Go on as a process without a launcher: MPI_Init would wait for ranks that have left."""
-    for _, size_variable, _, _ in _VARIABLES:
-        os.environ.pop(size_variable, None)
+    for _, _, rank_variable, _ in _VARIABLES:
+        os.environ.pop(rank_variable, None)
 
 
 def _own_mpirun() -> int | None:
@@ -101,11 +112,11 @@ def limit_launcher(seconds: float) -> None:
 
 
 class LaunchFailure(Failure):
-    """The ranks cannot reach each other, so each must know by itself whether it is the one to say so."""
+    """The ranks cannot reach each other, so each decides alone whether it `reports` the error."""
 
-    def __init__(self, message: str, *, speaks: bool) -> None:
+    def __init__(self, message: str, *, reports: bool) -> None:
         super().__init__(message)
-        self.speaks = speaks
+        self.reports = reports
 
 
 def _library_is_open_mpi() -> bool:
@@ -123,7 +134,7 @@ def _mismatch(found: Launch, library: str, library_file: str) -> LaunchFailure:
         f"the job was started by {found.launcher}, but mpi4py loads {library}'s library, so the ranks "
         f"cannot find each other.\nStart it with {other_launcher}, or name the launcher's library: "
         f"MPI4PY_LIBMPI={library_file}.",
-        speaks=found.rank == 0,
+        reports=found.rank == 0,
     )
 
 
@@ -139,19 +150,19 @@ def check_before_init() -> None:
         raise LaunchFailure(
             f"{socket.gethostname()}: no MPI library can be loaded ({str(error).splitlines()[-1]}).\n"
             "Load the cluster's MPI module, name the library in MPI4PY_LIBMPI, or `pip install mpich`.",
-            speaks=found.local_rank == 0,
+            reports=found.local_rank == 0,
         ) from error
     if found.launcher == OPEN_MPI and not open_mpi:
         raise _mismatch(found, "MPICH", "libmpi.so.40")
     # Flux and Cray's launcher set PMI_SIZE as well, and may serve Open MPI; only Hydra sets this one.
-    if found.launcher == MPICH and open_mpi and "MPI_LOCALRANKID" in os.environ:
+    if found.launcher in (MPICH, PMI_PORT) and open_mpi and "MPI_LOCALRANKID" in os.environ:
         raise _mismatch(found, "Open MPI", "libmpi.so.12")
 
 
 def check_after_init(size: int) -> None:
     """Refuse to go on as one of several separate jobs."""
     found = launch()
-    if found is None or found.size == size:
+    if found is None or found.size == size or (found.launcher in _WITHOUT_SIZE and found.size < size):
         return
     fix = (
         "Give srun the plugin of your MPI: --mpi=pmi2 for MPICH, --mpi=pmix for Open MPI."
@@ -161,5 +172,5 @@ def check_after_init(size: int) -> None:
     raise LaunchFailure(
         f"{found.launcher} started {found.size} ranks, but the MPI library sees {size}: "
         f"they would run as separate jobs.\n{fix}",
-        speaks=found.rank == 0,
+        reports=found.rank == 0 or found.launcher == PMIX,  # There, rank 0 cannot tell that it is not alone.
     )

@@ -10,7 +10,7 @@ BELOW_AVX512 = {"SSE41", "AVX", "AVX2", "AVX2_VNNI", "AVX2_VNNI_2"}
 
 
 @functools.cache
-def _described(field: str) -> str:
+def _cpuinfo(field: str) -> str:
     with suppress(OSError):
         for line in Path("/proc/cpuinfo").read_text().splitlines():
             key, _, value = line.partition(":")
@@ -20,11 +20,11 @@ def _described(field: str) -> str:
 
 
 def name() -> str:
-    return _described("model name") or platform.processor() or platform.machine()
+    return _cpuinfo("model name") or platform.processor() or platform.machine()
 
 
 def _flags() -> set[str]:
-    return set(_described("flags").split())
+    return set(_cpuinfo("flags").split())
 
 
 def lacks_avx512() -> bool:

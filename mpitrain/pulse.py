@@ -13,7 +13,7 @@ class Pulse:
         self.waiting = False
         """True while this rank is inside an MPI call, where its progress depends on others."""
         self.waited = 0.0
-        """Seconds so far spent waiting for other ranks to arrive."""
+        """Total seconds spent waiting for other ranks to arrive."""
         self.long_jobs = 0
 
     def beat(self) -> None:

@@ -10,9 +10,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from mpitrain import processor
+from mpitrain import gpu, processor
 from mpitrain.comm import Comm
+from mpitrain.ending import ending
 from mpitrain.pulse import pulse
+
+log = logging.getLogger(__name__)
 
 
 def cpu_quota() -> float:
@@ -38,7 +41,7 @@ def default_threads(comm: Comm) -> int:
 
 
 @contextmanager
-def _hushed() -> Iterator[None]:
+def _quiet_stderr() -> Iterator[None]:
     """Hold back what native code writes to standard error, unless the block fails."""
     sys.stderr.flush()
     original = os.dup(2)
@@ -56,7 +59,7 @@ def _hushed() -> Iterator[None]:
 
 
 def _import_tensorflow() -> Any:
-    """Without Keras, which TensorFlow loads only if it can. That saves 2 s and 130 MiB a rank, and Keras
+    """Without Keras, which TensorFlow loads only if it can. That saves 2 s and 130 MiB per rank, and Keras
     can still be imported later."""
     eager = "keras.src.optimizers"
     sys.modules[eager] = None  # type: ignore[assignment]
@@ -66,40 +69,51 @@ def _import_tensorflow() -> Any:
         del sys.modules[eager]
 
 
-def choose_device(devices: list[Any], local_rank: int) -> Any:
-    """With more ranks than devices on a machine, ranks share them in turn."""
-    return devices[local_rank % len(devices)]
-
-
-def _take_gpu(tf: Any, local_rank: int) -> None:
-    if gpus := tf.config.list_physical_devices("GPU"):
-        gpu = choose_device(gpus, local_rank)
-        tf.config.set_visible_devices(gpu, "GPU")
-        tf.config.experimental.set_memory_growth(gpu, True)
+def _configure_gpu(tf: Any, local_rank: int) -> None:
+    """Several are still visible if NVML is missing, or if the MPI library started CUDA first."""
+    if devices := tf.config.list_physical_devices("GPU"):
+        device = devices[local_rank % len(devices)]
+        tf.config.set_visible_devices(device, "GPU")
+        tf.config.experimental.set_memory_growth(device, True)
 
 
 def start_tensorflow(comm: Comm, threads: int | None = None, built_in: bool = False) -> int:
     """Import and set up TensorFlow, unless the calling program already uses it. Returns the threads.
 
-    `built_in` says that no other network than a built-in one will run in this process. Without AVX-512,
-    only those avoid oneDNN's slow convolution (see `layers.conv2d`), so others go without oneDNN.
+    `built_in`: only built-in networks will run in this process. Without AVX-512, only they avoid oneDNN's
+    slow convolution (see `layers.conv2d`), so oneDNN is turned off for other networks.
     """
     threads = threads or default_threads(comm)
     if "tensorflow" in sys.modules:
         return threads
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1" if built_in or not processor.lacks_avx512() else "0")
-    with pulse.long_job(), _hushed():
+    with pulse.long_job(), _quiet_stderr():
         from threadpoolctl import threadpool_limits
 
+        gpu.show_only_own_card(comm.local_rank)
         tf = _import_tensorflow()
         threadpool_limits(threads, user_api="blas")
         tf.get_logger().setLevel(logging.ERROR)
         tf.config.threading.set_intra_op_parallelism_threads(threads)
         tf.config.threading.set_inter_op_parallelism_threads(1)
-        _take_gpu(tf, comm.local_rank)
+        _configure_gpu(tf, comm.local_rank)
         tf.config.list_logical_devices()
     return threads
+
+
+def start_tensorflow_for_api(is_custom: bool) -> None:
+    """For `Model`. Inside another program, TensorFlow's settings are that program's and stay untouched."""
+    if ending.is_command:
+        start_tensorflow(Comm())
+    elif is_custom and processor.lacks_avx512():
+        from tensorflow.python.util._pywrap_util_port import IsMklEnabled
+
+        if IsMklEnabled():
+            log.warning(
+                "Without AVX-512, oneDNN can make a Keras network's convolutions very slow. "
+                "Set TF_ENABLE_ONEDNN_OPTS=0 before TensorFlow is imported."
+            )
 
 
 def has_fast_bfloat16() -> bool:

@@ -11,9 +11,10 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from mpitrain.pulse import pulse
+from mpitrain.sentry import memory_bytes
 
 TRACED_STEPS = 10
-SPANS_A_STEP = 1000
+SPANS_PER_STEP = 1000
 
 
 @dataclass
@@ -79,9 +80,9 @@ class Timers:
                 total.waiting += waiting
                 total.calls += 1
                 self._last[name] = self._last.get(name, 0.0) + wall
-                if len(self._trace[-1]) < SPANS_A_STEP or parent is None:
+                if len(self._trace[-1]) < SPANS_PER_STEP or parent is None:
                     self._trace[-1].append([name, self._step, self._epoch + began, wall, waiting])
-                    del self._trace[-1][: -2 * SPANS_A_STEP]
+                    del self._trace[-1][: -2 * SPANS_PER_STEP]
                 # By name, not the last one: blocks on two threads may end in either order.
                 self._open.remove(name)
                 pulse.stage = self._open[-1] if self._open else self._stage_outside
@@ -112,9 +113,6 @@ class Timers:
 
 def peak_memory() -> int:
     """The most bytes that this process has held in RAM."""
-    try:
-        # On Linux, getrusage also counts what the parent held when it started us.
-        with open("/proc/self/status") as status:
-            return next(int(line.split()[1]) * 1024 for line in status if line.startswith("VmHWM:"))
-    except (OSError, StopIteration):
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    # On Linux, getrusage also counts what the parent process held when it started this one.
+    unit = 1 if sys.platform == "darwin" else 1024
+    return memory_bytes("VmHWM") or unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

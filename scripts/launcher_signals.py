@@ -19,7 +19,7 @@ from mpitrain.training.stopping import SIGNALS, catching_signals
 RANK = "--rank"
 
 
-def be_a_rank(patience: float) -> None:
+def run_rank(patience: float) -> None:
     comm = world()
     with catching_signals() as caught:
         comm.barrier()
@@ -70,4 +70,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    be_a_rank(float(sys.argv[2])) if sys.argv[1:2] == [RANK] else main()
+    run_rank(float(sys.argv[2])) if sys.argv[1:2] == [RANK] else main()

@@ -65,7 +65,7 @@ if "$mpirun" --version 2>&1 | grep -q 'Open'; then
     launch=("$mpirun" --allow-run-as-root --bind-to none --host alpha,beta --mca plm_rsh_agent "$scratch/login"
         --mca pml ob1 --mca btl self,tcp -x MPI4PY_LIBMPI=libmpi.so.40)
 else
-    # The namespaces share a kernel, which UCX and libfabric would take as leave to use shared memory.
+    # The namespaces share a kernel, which UCX and libfabric take as a reason to use shared memory.
     launch=("$mpirun" -launcher ssh -launcher-exec "$scratch/login" -hosts alpha,beta
         -genv UCX_TLS tcp,self -genv UCX_NET_DEVICES wire -genv FI_PROVIDER tcp)
 fi

@@ -1,9 +1,10 @@
+import os
 import sys
 
 import pytest
 
 from mpitrain import launcher
-from tests.launch import finish, python
+from tests.launch import finish, python, start
 from tests.launchers import MPICH, OPEN_MPI, OPEN_MPI_LIBRARY, both_launchers, needs_open_mpi, the_error
 
 JOB = """
@@ -13,6 +14,7 @@ from mpitrain.comm import world
 sys.exit(run_job(lambda: os.write(1, b"%d of %d\\n" % (world().rank, world().size)), on_ranks=True))
 """
 SLURM = {"SLURM_STEP_NUM_TASKS": "4", "SLURM_PROCID": "3", "SLURM_LOCALID": "1"}
+SHELL = SLURM | {"SLURM_PROCID": "0", "SLURM_LOCALID": "0", "SLURM_PTY_PORT": "4711", "SLURM_TASK_PID": "0"}
 
 
 @pytest.mark.parametrize(
@@ -25,18 +27,28 @@ SLURM = {"SLURM_STEP_NUM_TASKS": "4", "SLURM_PROCID": "3", "SLURM_LOCALID": "1"}
         (SLURM | {"PMI_SIZE": "4", "PMI_RANK": "3"}, (launcher.SLURM, 4, 3, 1)),
         (SLURM | {"PMI_SIZE": "8", "PMI_RANK": "5", "MPI_LOCALRANKID": "0"}, (launcher.MPICH, 8, 5, 0)),
         (SLURM | {"OMPI_COMM_WORLD_SIZE": "8", "OMPI_COMM_WORLD_RANK": "5"}, (launcher.OPEN_MPI, 8, 5, 0)),
+        (SHELL, None),
+        (SHELL | {"PMI_SIZE": "4", "PMI_RANK": "0", "PMIX_RANK": "0"}, None),
+        (SHELL | {"SLURM_TASK_PID": str(os.getpid())}, (launcher.SLURM, 4, 0, 0)),  # srun, from that shell.
+        (SHELL | {"SLURM_TASK_PID": str(os.getpgrp())}, (launcher.SLURM, 4, 0, 0)),  # Through a script.
+        (SHELL | {"PMI_ID": "5", "MPI_LOCALNRANKS": "2"}, (launcher.PMI_PORT, 6, 5, 0)),
+        ({"PMIX_RANK": "2"}, (launcher.PMIX, 3, 2, 0)),
         ({"PMI_SIZE": "many", "PMI_RANK": "0"}, None),
     ],
 )
 def test_the_innermost_launcher_is_believed(monkeypatch, variables, expected):
     monkeypatch.setattr("os.environ", variables)
     assert launcher.launch() == expected
-    assert launcher.launched_size() == (expected and expected[1])
 
 
 @both_launchers
 def test_a_matching_pair_forms_one_job(launcher):
     result = finish(launcher.start(2, sys.executable, "-c", JOB))
+    assert sorted(result.stdout.splitlines()) == ["0 of 2", "1 of 2"]
+
+
+def test_ranks_that_reach_mpirun_through_a_port_form_one_job():
+    result = finish(start(*MPICH.command, "-pmi-port", "-n", 2, sys.executable, "-c", JOB), timeout=60)
     assert sorted(result.stdout.splitlines()) == ["0 of 2", "1 of 2"]
 
 

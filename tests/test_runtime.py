@@ -1,5 +1,4 @@
 from types import SimpleNamespace
-from unittest.mock import MagicMock, call
 
 import pytest
 
@@ -22,8 +21,8 @@ from mpitrain.models.forward import TrainingPass
 from mpitrain.models.network import Network
 
 network = Network(ModelConfig(width=4), 3)
-for local_rank in 1, 5:
-    with tf.device(runtime.choose_device(devices, local_rank)):
+for local_rank in 1, 2:
+    with tf.device(devices[local_rank]):
         training = TrainingPass(network, lambda payload: payload[0])
         training.use(network.layout.pack(network.initial_weights(0)))
         _, backward = training.forward((np.ones((2, 20, 3), "f"),))
@@ -37,17 +36,6 @@ assert layers.Dense(2)(tf.ones([1, 3])).shape == (1, 2)
 
 def test_a_pass_runs_on_the_logical_device_of_its_local_rank_and_keras_comes_only_when_asked():
     assert python("-c", PLACEMENT).stdout.split() == ["1", "2"]
-
-
-def test_a_rank_sees_only_its_own_gpu_with_memory_growth():
-
-    tf = MagicMock()
-    tf.config.list_physical_devices.return_value = ["first", "second"]
-    runtime._take_gpu(tf, local_rank=3)
-    assert tf.config.mock_calls[1:] == [
-        call.set_visible_devices("second", "GPU"),
-        call.experimental.set_memory_growth("second", True),
-    ]
 
 
 @pytest.mark.parametrize(

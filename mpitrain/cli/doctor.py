@@ -5,11 +5,10 @@ from pathlib import Path
 
 from mpitrain.errors import Failure
 
-TIMEOUT = 180.0
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.set_defaults(timeout=180.0)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -19,7 +18,7 @@ def run(args: argparse.Namespace) -> None:
     from mpitrain.parallel.watchdog import Watchdog
 
     comm = world()
-    with Watchdog(comm, Path.cwd() if comm.size > 1 and os.access(".", os.W_OK) else None, TIMEOUT):
+    with Watchdog(comm, Path.cwd() if comm.size > 1 and os.access(".", os.W_OK) else None, args.timeout):
         found = examine(comm)
     if comm.rank == 0:
         print(json.dumps(found) if args.json else format_findings(found), flush=True)

@@ -4,6 +4,7 @@ import errno
 import io
 import logging
 import os
+import re
 import secrets
 import signal
 import socket
@@ -13,11 +14,13 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from typing import Any
 
 from mpitrain import launcher
+from mpitrain.cli.interrupts import interrupts
 from mpitrain.ending import ending, error_text
 from mpitrain.errors import Failure, Stopped
-from mpitrain.sentry import sentry
+from mpitrain.sentry import memory_limit, memory_limit_advice, startup_watchdog
 from mpitrain.training.stopping import catching_signals
 
 log = logging.getLogger("mpitrain")
@@ -26,8 +29,13 @@ log = logging.getLogger("mpitrain")
 ADVICE = {
     errno.ENOSPC: ("Free some space, then run the command again.", 1),
     errno.EDQUOT: ("Free some space, then run the command again.", 1),
+    errno.EFBIG: ("Raise the limit with `ulimit -f`, or use another file system.", 1),
+    errno.EIO: ("Check the disk or the file server, then run the command again.", 1),
+    errno.ESTALE: ("Check the file server, then run the command again.", 1),
     errno.EMFILE: ("Raise the limit with `ulimit -n`.", 1),
     errno.EACCES: ("Change its permissions, or use another path.", 2),
+    errno.EPERM: ("Change its permissions, or use another path.", 1),
+    errno.ELOOP: ("Check the links in the path.", 1),
     errno.EROFS: ("Use a path that can be written.", 2),
     errno.ENOENT: ("Check the path.", 2),
     errno.EISDIR: ("Give the path of a file.", 2),
@@ -35,6 +43,8 @@ ADVICE = {
     errno.EEXIST: ("Use another path.", 2),
     errno.ENAMETOOLONG: ("Use a shorter name.", 2),
 }
+# How the loader, Python and native libraries word a failed allocation.
+NO_MEMORY = re.compile("failed to map segment|cannot map zero-fill|can't start new thread|bad_alloc")
 
 
 class _TerminalHandler(logging.Handler):
@@ -59,25 +69,57 @@ def _is_local(error: BaseException) -> bool:
     return ending.size > 1 and not (isinstance(error, Failure) and error.everywhere)
 
 
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__context__
+
+
+def _is_out_of_memory(error: BaseException) -> bool:
+    return (
+        isinstance(error, MemoryError)
+        or type(error).__name__ == "ResourceExhaustedError"
+        or (isinstance(error, OSError) and error.errno == errno.ENOMEM)
+        or bool(memory_limit() and NO_MEMORY.search(str(error)))
+    )
+
+
 def explain(error: BaseException) -> tuple[str, int]:
     """The message and the exit status for an exception. Only a bug shows its traceback."""
     where = f"rank {ending.rank} on {socket.gethostname()}: " if _is_local(error) else ""
     if isinstance(error, Stopped):
         return str(error), error.exit_status
+    # Libraries wrap these two in errors of their own.
+    if any(isinstance(cause, KeyboardInterrupt) for cause in _causes(error)):
+        return "Interrupted.", 1
+    if any(map(_is_out_of_memory, _causes(error))) and (memory_limit() or not isinstance(error, Failure)):
+        advice = "In training, lower batch.size, set batch.group or use data.residency: stream."
+        return error_text(f"{where}out of memory.\n{advice}\n{memory_limit_advice()}"), 1
     if isinstance(error, Failure):
         return error_text(f"{where}{error}"), error.exit_status
-    if isinstance(error, KeyboardInterrupt):
-        return "Interrupted.", 1
-    if isinstance(error, MemoryError) or type(error).__name__ == "ResourceExhaustedError":
-        advice = "In training, lower batch.size, set batch.group or use data.residency: stream."
-        return error_text(f"{where}out of memory.\n{advice}"), 1
     if isinstance(error, OSError) and error.errno is not None:
         advice, status = ADVICE.get(error.errno, ("", 1))
         path = error.filename2 or error.filename
         place = f"{os.fsdecode(path)}: " if isinstance(path, str | bytes | os.PathLike) else ""
         return error_text(f"{where}{place}{os.strerror(error.errno)}. {advice}".rstrip()), status
-    trace = "".join(traceback.format_exception(error))
-    return trace + error_text(f"{where}unexpected {type(error).__name__}. The traceback shows where."), 1
+    summary = f"{where}unexpected {type(error).__name__}. The traceback shows where.\n{memory_limit_advice()}"
+    return "".join(traceback.format_exception(error)) + error_text(summary), 1
+
+
+class _StandardOutput(io.FileIO):
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except OSError as error:
+            _discard(1)  # Otherwise Python reports the same failure again at exit.
+            error.filename = "standard output"
+            raise
+
+
+def open_standard_output() -> io.TextIOWrapper:
+    """Its errors name it, and it escapes the characters of an id that the locale lacks."""
+    file = io.BufferedWriter(_StandardOutput(1, "w", closefd=False))
+    return io.TextIOWrapper(file, sys.stdout.encoding, "backslashreplace", line_buffering=True)
 
 
 def _end_after_thread_error(hook: threading.ExceptHookArgs) -> None:
@@ -92,6 +134,7 @@ def _end_with_launcher() -> None:
     def watch() -> None:
         while os.getppid() == parent:
             time.sleep(0.2)
+        startup_watchdog.expect_exit()
         os.kill(os.getpid(), signal.SIGKILL)
 
     threading.Thread(target=watch, name="orphan check", daemon=True).start()
@@ -114,14 +157,14 @@ def _reporting(rank: int) -> Iterator[None]:
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     log.propagate = False
-    threading.excepthook = _end_after_thread_error
+    threading.excepthook, ending.is_command = _end_after_thread_error, True
     try:
         yield
     finally:
         log.removeHandler(handler)
         level, log.propagate, threading.excepthook = before
         log.setLevel(level)
-        ending.log_file = None
+        ending.log_file, ending.is_command = None, False
 
 
 @contextmanager
@@ -138,12 +181,10 @@ def printing_once() -> Iterator[None]:
         sys.exit(0)  # Another status would let the launcher kill rank 0 before it has printed.
 
 
-def _finish(error: BaseException) -> int:
-    if isinstance(error, launcher.LaunchFailure):
-        if not error.speaks:
-            return 0  # As in `printing_once`.
-        ending.say(error_text(str(error)))
-        return error.exit_status
+def report_error(error: BaseException) -> int:
+    """Print the job's one message, and return this rank's exit status."""
+    if isinstance(error, launcher.LaunchFailure) and not error.reports:
+        return 0  # As in `printing_once`.
     if isinstance(error, BrokenPipeError) and ending.size == 1:
         _discard(1)  # The reader has what it wanted, as after `| head`; the flush at exit would complain.
         return 1
@@ -166,30 +207,33 @@ def run_job(
     """Run a command and return its exit status.
 
     `on_ranks`: the command divides its work among MPI ranks; any other runs on the first rank alone.
-    `stoppable`: it asks `StopRequests`, so signals are kept for it from the start.
-    `find_timeout`: all its work is done under a `Watchdog`, and its ranks get so long to meet and to part.
+    `stoppable`: it checks `StopRequests`, so stop signals are recorded from the start.
+    `find_timeout`: gives the time limit before the command's `Watchdog` starts, and after the command.
     """
     launch = launcher.launch()
     rank = launch.rank if launch else 0
     if rank > 0 and not on_ranks:
         return 0
     with ExitStack() as stack:
+        stack.callback(startup_watchdog.expect_exit)
         stack.enter_context(_reporting(rank))
         if stoppable:
             stack.enter_context(catching_signals())
         try:
             if launch and on_ranks:
-                if find_timeout and launch.size > 1:
-                    sentry.post(rank, find_timeout())
-                    sentry.watch("at start-up")
-                    stack.callback(sentry.watch, "at the end of the job")
+                if find_timeout:
+                    timeout = find_timeout()
+                    startup_watchdog.start(rank)
+                    startup_watchdog.arm(timeout, "at start-up")
+                    stack.callback(startup_watchdog.arm, timeout, "at the end of the job")
                 _join_ranks()
             elif launch:
                 launcher.forget_launch()
                 if launch.size > 1:
                     log.warning("this command runs in one process; the other ranks do nothing.")
+            interrupts.starting = False
             command()
             sys.stdout.flush()
         except (Exception, KeyboardInterrupt) as error:
-            return _finish(error)
+            return report_error(error)
     return 0

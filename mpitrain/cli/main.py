@@ -2,12 +2,14 @@
 
 import argparse
 import importlib
-import io
+import signal
 import sys
+from contextlib import suppress
 from functools import partial
 
 from mpitrain import __version__
-from mpitrain.cli.job import printing_once, run_job
+from mpitrain.cli.interrupts import interrupts
+from mpitrain.errors import InputError
 
 COMMANDS = {
     "train": "train a model, or go on from the last checkpoint",
@@ -49,13 +51,45 @@ def parse(argv: list[str]) -> argparse.Namespace:
     return parser.parse_args(argv)
 
 
+def find_timeout(args: argparse.Namespace) -> float:
+    """The time limit of a command that runs on ranks: its --timeout, or its config's parallel.timeout."""
+    if "timeout" in args:
+        return args.timeout
+    from mpitrain.config.load import load_template
+    from mpitrain.config.schema import ParallelConfig
+
+    # The command itself reports a bad config, once the ranks can agree on which of them prints.
+    with suppress(InputError, OSError):
+        if args.command == "check":
+            path = args.source / "config.yaml" if args.source.is_dir() else args.source
+            return load_template(path).parallel.timeout
+        return load_template(args.config, args.overrides).parallel.timeout
+    return ParallelConfig().timeout
+
+
 def main() -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # Ids may be in a script that the locale lacks.
-    with printing_once():
-        args = parse(sys.argv[1:])
-    on_ranks, stoppable = args.command in RUN_ON_RANKS, args.command in ("train", "simulate")
-    find_timeout = partial(args.find_timeout, args) if args.command == "train" else None
-    sys.exit(
-        run_job(partial(args.run, args), on_ranks=on_ranks, stoppable=stoppable, find_timeout=find_timeout)
-    )
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:  # A background job ignores it.
+        signal.signal(signal.SIGINT, interrupts.handle)
+    from mpitrain import launcher
+    from mpitrain.cli.job import open_standard_output, printing_once, report_error, run_job
+    from mpitrain.sentry import memory_limit, startup_watchdog
+
+    if sys.stdout and sys.stdout is sys.__stdout__:
+        sys.stdout = open_standard_output()
+    try:
+        if memory_limit():
+            startup_watchdog.start(launch.rank if (launch := launcher.launch()) else 0)
+        with printing_once():
+            args = parse(sys.argv[1:])
+        status = run_job(
+            partial(args.run, args),
+            on_ranks=args.command in RUN_ON_RANKS,
+            stoppable=args.command in ("train", "simulate"),
+            find_timeout=partial(find_timeout, args),
+        )
+    except (Exception, KeyboardInterrupt) as error:
+        status = report_error(error)
+    finally:
+        startup_watchdog.expect_exit()
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # An exit handler would print a traceback.
+    sys.exit(status)

@@ -9,7 +9,7 @@ from importlib import metadata
 from statistics import median
 from typing import Any
 
-from mpitrain import __version__, launcher, processor, runtime
+from mpitrain import __version__, gpu, launcher, processor, runtime
 from mpitrain.comm import Comm
 from mpitrain.doctor import mpi
 from mpitrain.doctor.links import measure_links
@@ -33,9 +33,9 @@ def _device(comm: Comm, threads: int) -> dict[str, Any]:
 
     tf.matmul(tf.ones((64, 64)), tf.ones((64, 64))).numpy()
     device = "CPU"
-    for gpu in tf.config.get_visible_devices("GPU"):
-        name = tf.config.experimental.get_device_details(gpu).get("device_name", "unnamed")
-        device = f"GPU {gpu.name.rpartition(':')[2]} ({name})"
+    for visible in tf.config.get_visible_devices("GPU"):
+        name = tf.config.experimental.get_device_details(visible).get("device_name", "unnamed")
+        device = f"{gpu.own_uuid(comm.local_rank) or 'GPU ' + visible.name.rpartition(':')[2]} ({name})"
     return {"device": device, "bfloat16": runtime.has_fast_bfloat16()}
 
 
@@ -110,7 +110,7 @@ def warnings_of(ranks: list[dict[str, Any]], links: list[dict[str, Any]]) -> lis
 
 
 def examine(comm: Comm) -> dict[str, Any]:
-    """The object that `--json` prints. Collective. Without a launcher, it starts two ranks as a trial."""
+    """The object that `--json` prints. Collective. Without a launcher, it starts two ranks to test MPI."""
     launch = launcher.launch()
     found: dict[str, Any] = {"library": None, "launcher": launch.launcher if launch else mpi.find_launcher()}
     links, problems, warnings = [], [], []

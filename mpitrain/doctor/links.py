@@ -13,7 +13,7 @@ from mpitrain.errors import Failure
 from mpitrain.pulse import pulse
 
 LARGE_MESSAGE = 8 * 2**20
-SECONDS_A_TEST = 0.25
+SECONDS_PER_TEST = 0.25
 FEWEST_ROUNDS, MOST_ROUNDS = 3, 500
 
 
@@ -27,7 +27,9 @@ def _one_way_seconds(comm: Comm, peer: int, size: int) -> float:
         return 0.0
     trips: list[float] = []
     while message[0]:
-        message[0] = len(trips) < FEWEST_ROUNDS or (len(trips) < MOST_ROUNDS and sum(trips) < SECONDS_A_TEST)
+        message[0] = len(trips) < FEWEST_ROUNDS or (
+            len(trips) < MOST_ROUNDS and sum(trips) < SECONDS_PER_TEST
+        )
         start = time.perf_counter()
         comm.wait([comm.start_send(message, peer)])
         comm.wait([comm.start_receive(message, peer)])
@@ -61,6 +63,6 @@ if __name__ == "__main__":
     try:
         measured = measure_links(world())
     except Failure as failure:
-        sys.exit(str(failure) if getattr(failure, "speaks", True) else 0)
+        sys.exit(str(failure) if getattr(failure, "reports", True) else 0)
     if world().rank == 0:
         print(json.dumps(measured))

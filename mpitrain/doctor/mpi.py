@@ -1,4 +1,4 @@
-"""Try MPI out in other processes, so that a library that crashes or hangs does not take the doctor along."""
+"""Test MPI in child processes, so that `doctor` survives a library that crashes or hangs."""
 
 import json
 import os
@@ -18,7 +18,7 @@ _PRINT_LIBRARY = (
 
 
 def _run(command: list[str]) -> str:
-    """The command's output, or a Failure with what it said."""
+    """The command's output, or a Failure with its error message."""
     try:
         process = subprocess.Popen(
             command,
@@ -45,7 +45,7 @@ def _run(command: list[str]) -> str:
 
 
 def library_version() -> str:
-    """Of the library that mpi4py loads. Raises Failure when there is none."""
+    """The version of the library that mpi4py loads. Raises Failure when there is none."""
     try:
         loaded = comm_module.MPI
         text = loaded.Get_library_version() if loaded else _run([sys.executable, "-c", _PRINT_LIBRARY])

@@ -1,8 +1,8 @@
 """End a job that has stopped making progress, and name the rank that holds it up.
 
 Nothing here needs MPI once the watchdog runs. Each rank has two threads. One rewrites the rank's
-heartbeat file and reads those of others: rank 0 reads all, the rest read rank 0's. The other judges,
-and touches no file, so that a hung file system cannot hang it. No clocks are compared between hosts.
+heartbeat file and reads those of others: rank 0 reads all, the rest read rank 0's. The other looks for a
+stall, and touches no file, so that a hung file system cannot hang it. No clocks are compared between hosts.
 """
 
 import json
@@ -23,20 +23,20 @@ from mpitrain.comm import Comm
 from mpitrain.ending import ENDED, ending, error_text
 from mpitrain.launcher import limit_launcher
 from mpitrain.pulse import pulse
-from mpitrain.sentry import sentry
+from mpitrain.sentry import memory_limit_advice, startup_watchdog
 
 log = logging.getLogger(__name__)
 
 BUSY_SHARE = 0.02
 """The share of a core above which a long job counts as working. The watchdog itself uses far less."""
-BLIND_PATIENCE = 10
-"""How many timeouts a rank waits for others when it cannot see whether they are working."""
+TIMEOUTS_WITHOUT_HEARTBEATS = 10
+"""How many timeouts a rank waits for others when no shared folder shows whether they are working."""
 LAUNCHER_SECONDS = 4.0
 """How long mpirun gets to end a job on several hosts, one of which may be out of its reach."""
 
 
-class Report(NamedTuple):
-    """What a rank says of itself."""
+class Heartbeat(NamedTuple):
+    """What a rank writes to its heartbeat file."""
 
     tick: int
     stage: str
@@ -50,29 +50,29 @@ class Report(NamedTuple):
         return f"in '{self.stage}' at step {self.step}" if self.step else f"in '{self.stage}'"
 
 
-class Sighting(NamedTuple):
-    report: Report
+class Peer(NamedTuple):
+    heartbeat: Heartbeat
     silence: float
-    """Seconds for which the rank's file has been seen not to change."""
+    """Seconds since the rank's file last changed."""
 
 
-def judge_others(
-    own: Report, others: Mapping[int, Sighting], hosts: Sequence[str], timeout: float, slack: float
+def find_stall(
+    own: Heartbeat, others: Mapping[int, Peer], hosts: Sequence[str], timeout: float, slack: float
 ) -> str | None:
-    """Why the job must end, given the ranks in sight; None if it may go on.
+    """Why the job must end, given the heartbeats that this rank reads; None if it may go on.
 
-    A rank that is alive but stuck names itself at `timeout`, so every limit here is later than that.
+    A rank that is alive but stuck reports itself at `timeout`, so every limit here is later than that.
     """
-    silent = [rank for rank, sighting in others.items() if sighting.silence > timeout + slack]
+    silent = [rank for rank, peer in others.items() if peer.silence > timeout + slack]
     if silent:
         rank, more = silent[0], f" (and {len(silent) - 1} more)" if len(silent) > 1 else ""
         return (
             f"rank {rank} on {hosts[rank]}{more} has given no sign of life for {timeout:g} s; it was last "
-            f"{others[rank].report.place}.\nIt is frozen, or its host is down or cut off."
+            f"{others[rank].heartbeat.place}.\nIt is frozen, or its host is down or cut off."
         )
-    reports = [own, *(sighting.report for sighting in others.values())]
-    # Left to rank 0, whose words are the likeliest to reach the terminal when a link is cut.
-    if others and 0 not in others and all(one.waiting and one.idle > timeout + slack for one in reports):
+    heartbeats = [own, *(peer.heartbeat for peer in others.values())]
+    # Only rank 0 reports this: its output is the likeliest to reach the terminal when a link is cut.
+    if others and 0 not in others and all(one.waiting and one.idle > timeout + slack for one in heartbeats):
         names = list(dict.fromkeys(hosts))
         listed = ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
         advice = (
@@ -97,24 +97,26 @@ class Watchdog:
         self._parent = folder
         self._timeout = timeout
         self._interval = min(1.5, timeout / 8)
-        self._own = Report(0, pulse.stage, pulse.step, False, 0.0)
-        self._others: dict[int, Sighting] = {}
+        self._own = Heartbeat(0, pulse.stage, pulse.step, False, 0.0)
+        self._others: dict[int, Peer] = {}
         self._changed: dict[int, float] = {}
         self._folder: Path | None = None
-        self._surveyed = time.monotonic()
+        self._last_read = time.monotonic()
         self._ended_elsewhere = False
         self._leaving = threading.Event()
-        self._judge = threading.Thread(target=self._keep_judging, name="watchdog", daemon=True)
-        self._courier = threading.Thread(target=self._keep_in_touch, name="heartbeat", daemon=True)
+        self._stall_thread = threading.Thread(target=self._watch_for_stalls, name="watchdog", daemon=True)
+        self._heartbeat_thread = threading.Thread(
+            target=self._exchange_heartbeats, name="heartbeat", daemon=True
+        )
 
     def __enter__(self) -> Self:
         pulse.beat()
-        self._judge.start()
+        self._stall_thread.start()
         if self._comm.size > 1:
             self._folder = ending.shared_folder = self._agree_on_folder()
             if self._folder is not None:
-                self._courier.start()
-        sentry.rest()
+                self._heartbeat_thread.start()
+        startup_watchdog.disarm()
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
@@ -125,7 +127,7 @@ class Watchdog:
         self._leaving.set()
         ending.shared_folder = None
         if self._folder is not None:
-            self._courier.join(5)
+            self._heartbeat_thread.join(5)
             with suppress(OSError):
                 (self._folder / str(self._comm.rank)).unlink(missing_ok=True)
                 self._folder.rmdir()  # Succeeds for the last rank to leave.
@@ -155,15 +157,17 @@ class Watchdog:
             if self._parent is None:
                 return tempfile.mkdtemp(prefix="mpitrain-heartbeats-")
             # Left by killed jobs. A live job, such as a second extraction, would make its own again.
-            for old in Path(self._parent).glob(".heartbeats-*"):
-                shutil.rmtree(old, ignore_errors=True)
+            for old in Path(self._parent).glob(".heartbeats-" + "[0-9a-f]" * 8):
+                with suppress(OSError):
+                    if all(name.isdecimal() or name == ENDED for name in os.listdir(old)):
+                        shutil.rmtree(old)
             folder = Path(self._parent).absolute() / f".heartbeats-{secrets.token_hex(4)}"
             folder.mkdir(parents=True)
         except OSError:
             return None  # The command itself will say what is wrong with the folder, if it needs it.
         return str(folder)
 
-    def _keep_in_touch(self) -> None:
+    def _exchange_heartbeats(self) -> None:
         assert self._folder is not None
         watched = range(1, self._comm.size) if self._comm.rank == 0 else range(1)
         while True:
@@ -171,7 +175,7 @@ class Watchdog:
                 self._write(self._folder)
             with suppress(OSError):
                 self._ended_elsewhere = ENDED in os.listdir(self._folder)
-                self._survey(self._folder, watched)
+                self._read_peers(self._folder, watched)
             if self._leaving.wait(self._interval / 2):
                 return
 
@@ -188,58 +192,59 @@ class Watchdog:
         finally:
             os.close(descriptor)
 
-    def _survey(self, folder: Path, watched: range) -> None:
-        sightings = {}
+    def _read_peers(self, folder: Path, watched: range) -> None:
+        peers = {}
         for rank in watched:
             last = self._others.get(rank)
             try:
-                report = Report(*json.loads((folder / str(rank)).read_bytes()))
+                heartbeat = Heartbeat(*json.loads((folder / str(rank)).read_bytes()))
             except (FileNotFoundError, ValueError, TypeError):  # Not written yet, or being written.
-                report = last.report if last else Report(-1, "start-up", 0, False, 0.0)
+                heartbeat = last.heartbeat if last else Heartbeat(-1, "start-up", 0, False, 0.0)
             now = time.monotonic()
-            if last is None or report.tick != last.report.tick:
+            if last is None or heartbeat.tick != last.heartbeat.tick:
                 self._changed[rank] = now
-            sightings[rank] = Sighting(report, now - self._changed[rank])
+            peers[rank] = Peer(heartbeat, now - self._changed[rank])
         # After a suspension, or a hang of the file system, the others need a moment to write again.
-        if time.monotonic() - self._surveyed > max(self._timeout / 2, 4 * self._interval):
+        if time.monotonic() - self._last_read > max(self._timeout / 2, 4 * self._interval):
             self._changed = dict.fromkeys(watched, time.monotonic())
-            sightings = {rank: Sighting(sighting.report, 0.0) for rank, sighting in sightings.items()}
-        self._others, self._surveyed = sightings, time.monotonic()
+            peers = {rank: Peer(peer.heartbeat, 0.0) for rank, peer in peers.items()}
+        self._others, self._last_read = peers, time.monotonic()
 
-    def _keep_judging(self) -> None:
+    def _watch_for_stalls(self) -> None:
         tick = self._interval / 2
         then, used, progress = time.monotonic(), time.process_time(), time.monotonic()
         while not self._leaving.wait(tick):
             now, cpu = time.monotonic(), time.process_time()
-            waiting = pulse.waiting  # Read first: a wait beats, and only then clears this.
+            waiting = pulse.waiting  # Read first: `Comm.wait` records progress before it clears this.
             progress = max(progress, pulse.last_beat)
             if pulse.long_jobs and not waiting and cpu - used > BUSY_SHARE * (now - then):
                 progress = now
             elif now - then > max(self._timeout / 2, 4 * self._interval):
                 progress = now  # The whole job was suspended, by Ctrl-Z or a scheduler.
             then, used = now, cpu
-            self._own = Report(self._own.tick + 1, pulse.stage, pulse.step, waiting, now - progress)
-            verdict = self._verdict()
-            if verdict is not None or self._ended_elsewhere:
-                if verdict is not None and len(set(self._comm.hosts)) > 1:
+            self._own = Heartbeat(self._own.tick + 1, pulse.stage, pulse.step, waiting, now - progress)
+            stall = self._stall()
+            if stall is not None or self._ended_elsewhere:
+                if stall is not None and len(set(self._comm.hosts)) > 1:
                     limit_launcher(LAUNCHER_SECONDS)
-                ending.end_job(verdict and error_text(verdict), 1)
+                ending.end_job(stall and error_text(stall), 1)
 
-    def _verdict(self) -> str | None:
+    def _stall(self) -> str | None:
         own, timeout, hosts, rank = self._own, self._timeout, self._comm.hosts, self._comm.rank
         me = f"rank {rank} on {hosts[rank]}"
         if not own.waiting and own.idle > timeout:
             return (
                 f"{me} has made no progress for {timeout:g} s, {own.place}{_main_thread_place()}.\n"
-                "Check its file systems. If the work really takes that long, raise parallel.timeout."
+                "Check its file systems. If the work really takes that long, raise parallel.timeout.\n"
+                + memory_limit_advice()
             )
         slack = self._interval + 1
         if self._folder is None:
-            if own.idle > BLIND_PATIENCE * timeout:
-                return f"{me} has waited for other ranks for {BLIND_PATIENCE * timeout:g} s, {own.place}."
-        elif min(own.idle, time.monotonic() - self._surveyed) > timeout + slack:
+            if own.idle > (limit := TIMEOUTS_WITHOUT_HEARTBEATS * timeout):
+                return f"{me} has waited for other ranks for {limit:g} s, {own.place}."
+        elif min(own.idle, time.monotonic() - self._last_read) > timeout + slack:
             return (
                 f"{me} has waited for other ranks for {timeout:g} s, {own.place}, and cannot read "
                 f"{self._folder.parent}.\nCheck that host's network and file system."
             )
-        return judge_others(own, self._others, hosts, timeout, slack)
+        return find_stall(own, self._others, hosts, timeout, slack)

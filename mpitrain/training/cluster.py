@@ -1,4 +1,4 @@
-"""Who an asynchronous job's workers are: ranks, simulated ones, or those of a recorded run."""
+"""Find an asynchronous job's workers: real ranks, simulated workers, or those of a recorded run."""
 
 import logging
 from dataclasses import dataclass, field
@@ -22,13 +22,13 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Cluster:
     workers: int
-    """In a replay, the most that there were."""
+    """In a replay, the largest number during the recorded run."""
     record: list[RecordedStep] = field(default_factory=list)
-    """Of the run that is replayed."""
+    """The steps of the run that is replayed."""
 
 
 def find_cluster(config: Config, comm: Comm, simulated: bool) -> tuple[Config, Cluster | None]:
-    """None for a synchronous job. A replay's config takes what the recorded run chose for itself."""
+    """The cluster is None for a synchronous job. A replay inherits the recorded run's automatic settings."""
     strategy = config.parallel.strategy
     if not config.parallel.is_asynchronous:
         if simulated:
@@ -57,7 +57,7 @@ def find_cluster(config: Config, comm: Comm, simulated: bool) -> tuple[Config, C
 
 
 def _with_default_scale(config: Config) -> Config:
-    """A rate that the user gives holds for every group, as the rules are written."""
+    """Scale the DPLDA head's rate down, unless the user has set optim.lr or that scale."""
     optim = config.optim
     if optim.lr is not None or "dplda" in optim.lr_scale.model_fields_set:
         return config
@@ -74,16 +74,16 @@ def _replay(config: Config, source: Path) -> tuple[Config, Cluster]:
             f"simulate.replay: {source} has no checkpoints/. Give the run_dir of a training run."
         )
     state = RunState(**checkpoint.state)
-    theirs = Config.model_validate(state.config)
-    if not theirs.parallel.is_asynchronous:
+    recorded = Config.model_validate(state.config)
+    if not recorded.parallel.is_asynchronous:
         raise InputError(
             f"simulate.replay: {source} is a synchronous run, with no order of arrival. "
             "`mpitrain train` repeats it."
         )
     record = read_steps(source)
-    if changes := resume.changes(state, config.model_copy(update={"simulate": theirs.simulate})):
+    if changes := resume.changes(state, config.model_copy(update={"simulate": recorded.simulate})):
         log.warning("%s", "\n".join([f"this config is not that of {source}:", *changes]))
-    taken = {
+    inherited = {
         "parallel": {"threads": config.parallel.threads or state.threads},
         "optim": {"schedule_steps": config.optim.schedule_steps or state.schedule_steps},
         "train": {
@@ -91,7 +91,7 @@ def _replay(config: Config, source: Path) -> tuple[Config, Cluster]:
             "precision": state.precision if config.train.precision == "auto" else config.train.precision,
         },
     }
-    sections = {name: getattr(config, name).model_copy(update=keys) for name, keys in taken.items()}
+    sections = {name: getattr(config, name).model_copy(update=keys) for name, keys in inherited.items()}
     return config.model_copy(update=sections), Cluster(max(step.workers or 0 for step in record), record)
 
 
@@ -101,11 +101,11 @@ def compare_weights(source: Path, step: int, weights: Weights) -> None:
     if step not in checkpoints.steps():
         log.info("%s has no checkpoint of step %d to compare the weights with.", source, step)
         return
-    theirs = checkpoints.load(step).arrays
+    recorded = checkpoints.load(step).arrays
     if other := [
         name
         for name, array in weights.items()
-        if array.tobytes() != np.asarray(theirs.get(name, ())).tobytes()
+        if array.tobytes() != np.asarray(recorded.get(name, ())).tobytes()
     ]:
         log.warning("at step %d, %d arrays differ from %s's, such as %s.", step, len(other), source, other[0])
     else:

@@ -42,8 +42,10 @@ def job(body, options="on_ranks=True"):
         (KeyboardInterrupt(), 1, "Interrupted.\n"),
         (OSError(errno.ENOSPC, "", "out"), 1, "error: out: No space left on device. Free some space"),
         (OSError(errno.EACCES, "", Path("out")), 2, "error: out: Permission denied. Change its"),
-        (OSError(errno.ESTALE, ""), 1, "error: Stale file handle.\n"),
+        (OSError(errno.ESTALE, ""), 1, "error: Stale file handle. Check the file server"),
         (MemoryError(), 1, "error: out of memory.\n"),
+        (OSError(errno.ENOMEM, ""), 1, "error: out of memory.\n"),
+        (OSError(errno.EFBIG, "", "out"), 1, "error: out: File too large. Raise the limit"),
         (KeyError("bug"), 1, "Traceback (most recent call last):\n"),
     ],
 )
@@ -148,8 +150,8 @@ def test_a_signal_during_start_up_is_kept_for_the_training_loop(tmp_path):
 def test_a_rank_that_hangs_as_the_job_ends_does_not_hold_it_for_ever():
     body = """
         import atexit
-        from mpitrain.sentry import sentry
-        sentry.rest()
+        from mpitrain.sentry import startup_watchdog
+        startup_watchdog.disarm()
         if world().rank == 1: atexit.register(os.kill, os.getpid(), signal.SIGSTOP)
     """
     options = "on_ranks=True, find_timeout=lambda: 6"

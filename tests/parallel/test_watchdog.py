@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from mpitrain.parallel.watchdog import Report, Sighting, judge_others
+from mpitrain.parallel.watchdog import Heartbeat, Peer, find_stall
 from tests.launch import finish, python, start
 from tests.launchers import MPICH, both_launchers, the_error
 
@@ -41,7 +41,7 @@ def command():
             if fault == "slow":
                 work({TIMEOUT} + 2.5, lambda: (pulse.beat(), time.sleep(0.1)))
                 with pulse.long_job(): work({TIMEOUT} + 1, lambda: (sum(range(300_000)), time.sleep(0.01)))
-        if fault == "hung files": Watchdog._survey = lambda *_: time.sleep(600)
+        if fault == "hung files": Watchdog._read_peers = lambda *_: time.sleep(600)
         if fault in ("deadlock", "hung files"):
             import numpy as np
             comm.wait([comm.start_receive(np.zeros(1), (comm.rank + 1) % comm.size)], for_arrival=True)
@@ -90,7 +90,7 @@ def test_ranks_that_lose_the_shared_folder_with_their_link_end(tmp_path):
 
 
 def test_without_a_shared_folder_a_frozen_rank_still_ends_the_job(tmp_path):
-    job = f"import mpitrain.parallel.watchdog as module; module.BLIND_PATIENCE = 2\n{JOB}"
+    job = f"import mpitrain.parallel.watchdog as module; module.TIMEOUTS_WITHOUT_HEARTBEATS = 2\n{JOB}"
     ranks = []
     for host in tmp_path / "a", tmp_path / "b":
         host.mkdir()
@@ -105,9 +105,11 @@ def test_a_job_without_a_launcher_is_watched_too():
 
 
 def test_long_work_on_one_rank_is_no_stall_and_nothing_is_left_behind(tmp_path):
-    (tmp_path / ".heartbeats-old").mkdir()
+    for name in ".heartbeats-0123abcd/1", ".heartbeats-20240101/notes":
+        (tmp_path / name).parent.mkdir()
+        (tmp_path / name).touch()
     assert python("-c", JOB, "slow", 0, tmp_path, ranks=2, timeout=90).stderr == ""
-    assert os.listdir(tmp_path) == []
+    assert os.listdir(tmp_path) == [".heartbeats-20240101"]
 
 
 def test_a_suspended_job_goes_on(tmp_path):
@@ -122,7 +124,7 @@ def test_a_suspended_job_goes_on(tmp_path):
 
 
 def seen(waiting, idle, silence=0.0):
-    return Sighting(Report(1, "reduce", 5, waiting, idle), silence)
+    return Peer(Heartbeat(1, "reduce", 5, waiting, idle), silence)
 
 
 @pytest.mark.parametrize(
@@ -138,5 +140,5 @@ def seen(waiting, idle, silence=0.0):
     ],
 )
 def test_verdicts(others, expected):
-    verdict = judge_others(seen(True, 500).report, others, ["a", "a", "b"], timeout=60, slack=2)
+    verdict = find_stall(seen(True, 500).heartbeat, others, ["a", "a", "b"], timeout=60, slack=2)
     assert verdict is None if expected is None else expected in verdict
