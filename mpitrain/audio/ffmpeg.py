@@ -56,7 +56,9 @@ def packet_seconds(file: Any) -> tuple[float, bool]:
     """The length of all packets, without decoding them, and whether a header says to trim some of it."""
     try:
         with _track(file) as track:
-            ticks = sum(packet.duration or 0 for packet in track.container.demux(track))
+            # The duration of an Ogg file's last packet, less its padding, can wrap round below zero.
+            durations = (packet.duration or 0 for packet in track.container.demux(track))
+            ticks = sum(duration for duration in durations if duration < 2**31)
             return float(ticks * track.time_base), bool(track.start_time)
     except Undecodable:
         return 0.0, False

@@ -5,6 +5,7 @@ import io
 import av
 import numpy as np
 import pytest
+import soundfile
 import soxr
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -74,6 +75,13 @@ def test_what_ffmpeg_reads_is_read_whole(saved, name):  # noqa: F811
     assert len(samples) / 16000 == pytest.approx(seconds, abs=0.2)
     assert pitch(samples[-12000:-4000]) == 440 and holds_audio(open_file(path))
     assert samples[-12000:-4000].std() == pytest.approx(0.5 / 2**0.5, rel=0.1)
+
+
+@pytest.mark.parametrize("length", [900, 20011])
+@pytest.mark.parametrize(("container", "subtype"), [("MP3", None), ("OGG", "VORBIS"), ("OGG", "OPUS")])
+def test_what_libsndfile_reads_whole_keeps_its_samples(saved, container, subtype, length):  # noqa: F811
+    path = saved(encoded(NOISE[:length], container, subtype, 48000))
+    assert_allclose(read_audio(path, 48000), soundfile.read(path, dtype="float32")[0], atol=1e-6)
 
 
 def test_channels_and_segments_of_a_converted_file(saved):  # noqa: F811

@@ -94,8 +94,8 @@ def test_all_problems_of_features_are_found_in_one_pass(tmp_path):
 
 def test_all_problems_of_audio_are_found_and_commands_run_only_when_allowed(tmp_path):
     for name, samples, rate in [
-        ("good", np.full(16000, 0.1), 16000),
-        ("stereo", np.full((8000, 2), 0.1), 8000),
+        ("good", np.linspace(0, 0.1, 16000), 16000),
+        ("stereo", np.linspace([0, 0], [0.1, 0.1], 8000), 8000),
         ("silent", np.zeros(16000), 16000),
         ("empty", np.zeros(0), 16000),
         ("tiny", np.full(399, 0.1), 16000),
