@@ -9,6 +9,7 @@ import numpy as np
 
 from mpitrain.cli import scoring_options as options
 from mpitrain.cli.extract import add_model_and_data, open_data
+from mpitrain.errors import InputError
 from mpitrain.pulse import pulse
 from mpitrain.scoring.embeddings import Embeddings
 from mpitrain.scoring.evaluation import evaluate
@@ -52,7 +53,9 @@ def run(args: argparse.Namespace) -> None:
         if comm.rank == 0:
             system = options.system_from(args, stored.weights, stored.scoring_method)
             data = read_data_dir(args.data, args.allow_commands, need_speakers=False)
-            trials = read_trials(args.trials or args.data / "trials")
+            if (listing := args.trials or args.data / "trials").is_dir():
+                raise InputError(f"{listing}: this is a folder. Name one of its lists with --trials.")
+            trials = read_trials(listing)
             targets = trials.targets()
             source = Source.of(model_identity(args.model)[0], [args.data, *args.enrol], trials)
             needed = needed_utterances(system, trials, data.ids, args.data).tolist()

@@ -63,7 +63,9 @@ def _windows(args: argparse.Namespace, frame_shift: float) -> Windows | None:
         if args.hop:
             raise InputError("--hop: it is the step of --window. Give that too.")
         return None
-    frames, hop = (round(seconds / frame_shift) for seconds in (args.window, args.hop or args.window / 2))
+    frames, hop = (
+        round(min(seconds / frame_shift, 2**30)) for seconds in (args.window, args.hop or args.window / 2)
+    )
     if min(frames, hop) < 1:
         raise InputError(f"--window, --hop: a frame takes {frame_shift:g} s. Give at least that for each.")
     return Windows(frames, hop)

@@ -13,7 +13,7 @@ from mpitrain.comm import Comm
 from mpitrain.config.schema import Config
 from mpitrain.data.bad import HEADER, LIST_NAME, NAMED_IN_LOG, BadUtterance, as_table
 from mpitrain.data.cache import staging
-from mpitrain.data.computed import archive_name, write_features
+from mpitrain.data.computed import archive_name, warn_of_narrow_band, write_features
 from mpitrain.errors import InputError
 from mpitrain.files import SCRATCH_NAMES, naming, publish, write_atomically
 from mpitrain.frontend.kaldi_conf import read_kaldi_conf
@@ -56,8 +56,9 @@ def write_feature_dir(source: Path, target: Path, config: Config, comm: Comm) ->
         target if target.is_dir() else target.parent,
         "Choose a directory that all ranks can write.",
     )
-    with staging(parent, comm, advice) as folder, naming(target, folder):
+    with staging(parent, comm, advice, target) as folder, naming(target, folder):
         written, failures = write_features(data, frontend, folder, comm)
+        warn_of_narrow_band(source, written, data.ids.__getitem__, settings.top_hz)
         kept = np.flatnonzero(written["frames"]).tolist()
         with comm.together():
             if comm.rank == 0:
@@ -103,6 +104,8 @@ def _write_tables(data: DataDir, kept: list[int], folder: Path) -> None:
     for name in COPIED:
         if (data.path / name).is_file():
             shutil.copyfile(data.path / name, folder / name)
+        elif (data.path / name).is_dir():
+            shutil.copytree(data.path / name, folder / name)
 
 
 def _write_scps(

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from mpitrain.audio.containers import is_audio
+from mpitrain.audio.containers import holds_audio
 from mpitrain.errors import InputError
 from mpitrain.kaldi.datadir import TABLES
 from mpitrain.kaldi.streams import open_file
@@ -83,7 +83,7 @@ def _why_skipped(path: str, parts: Parts) -> str | None:
         return "hidden"
     try:
         with open_file(path) as stream:
-            if not is_audio(stream.read(0, 16)):
+            if not holds_audio(stream):
                 return "not audio"
     except (InputError, OSError):
         return "unreadable"

@@ -14,7 +14,7 @@ from mpitrain.files import replacing
 from mpitrain.kaldi.archive import ArchiveWriter
 from mpitrain.output import Inputs, Output, Recogniser, begins, claim_folder, is_ours
 from mpitrain.scoring.embeddings import read_embeddings
-from mpitrain.scoring.origin import Origin, write_origin
+from mpitrain.scoring.origin import Origin, is_origin, write_origin
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +22,6 @@ PARTS, SKIPPED = ".parts", "skipped.tsv"
 MAIN_FILE = {"ark": "xvector.scp", "npz": "xvector.npz"}
 
 _is_npz = begins(r"(?s)PK\x03\x04.{26}ids\.npy")
-_is_origin = begins(r'\{\s*"format": \d+,\s*"sha256": "\w+",\s*"origin"')
 _PART_NAME = re.compile(r"[0-9a-f]{16}(/\d+\.npz|/\.\d+\.npz\.\w+\.partial)?")
 
 
@@ -42,9 +41,13 @@ def _are_parts(folder: Path) -> bool:
 
 
 def _beside_vectors(recognise: Recogniser) -> Recogniser:
+    """For tables so plain that a file of the user's might look the same."""
+
     def recognise_beside(path: Path) -> bool:
-        ark, npz = path.with_name("xvector.ark"), path.with_name("xvector.npz")
-        return (is_ours(ark, _is_archive) or is_ours(npz, _is_npz)) and recognise(path)
+        stems = path.with_name("xvector"), path.with_name("spk_xvector")
+        kinds = {".ark": _is_archive, ".npz": _is_npz}.items()
+        beside = any(is_ours(stem.with_suffix(suffix), own) for stem in stems for suffix, own in kinds)
+        return beside and recognise(path)
 
     return recognise_beside
 
@@ -53,7 +56,7 @@ def _names(stem: str, format: str) -> dict[str, Recogniser]:
     files = (
         {f"{stem}.npz": _is_npz} if format == "npz" else {f"{stem}.{e}": _is_archive for e in ("ark", "scp")}
     )
-    return {f"{stem}.{format}.origin.json": _is_origin, **files}
+    return {f"{stem}.{format}.origin.json": is_origin, **files}
 
 
 def claim_vector_files(folder: Path, format: str, means: bool, windows: bool, inputs: Inputs) -> Output:
@@ -66,7 +69,7 @@ def claim_vector_files(folder: Path, format: str, means: bool, windows: bool, in
     if not is_data_dir(folder):
         known["segments"] = _beside_vectors(begins(r"\S+-\d{8,}-\d{8,} \S+ \d+\.\d{3} \d+\.\d{3}\n"))
     for kind in MAIN_FILE:
-        known |= {name: _beside_vectors(own) for name, own in _names("spk_xvector", kind).items()}
+        known |= _names("spk_xvector", kind)
     for kind in sorted(MAIN_FILE, key=lambda kind: kind == format):
         known |= _names("xvector", kind)
     written = [PARTS, SKIPPED, *_names("xvector", format)]

@@ -39,8 +39,9 @@ def _with_absolute_paths(config: Config) -> Config:
 
 
 def _unshare(path: Path) -> None:
-    """A copy made by `cp -al` shares its files with the original, which appending would change too."""
-    if path.is_file() and path.stat().st_nlink > 1:
+    """A copy by `cp -al` or `cp -rs` shares its files with the original, which appending would change."""
+    into_run = path.is_symlink() and path.resolve().with_name("checkpoints").is_dir()
+    if path.is_file() and (into_run or path.stat().st_nlink > 1):
         with open(path, "rb") as shared, replacing(path) as own:
             shutil.copyfileobj(shared, own)
 

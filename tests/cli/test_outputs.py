@@ -43,7 +43,7 @@ WRITE_A_FOLDER = {
 }
 """Command → the names that it writes or removes."""
 STRANGERS = ["my notes\n", '{"format": 1, "mine": true}\n', "a b 1\na c 0\n"]
-REFUSED = "also an input|exists|is a folder|is a file|holds a model|data directory"
+REFUSED = "also an input|exists|is a (folder|file|score file)|holds a model|data directory"
 
 
 def run(template, out):
@@ -116,11 +116,13 @@ def test_a_folder_replaces_no_input_and_no_strangers_file(inputs, tmp_path, temp
             run(template, out)
 
 
-@pytest.mark.parametrize("template", [line for line in WRITE_A_FOLDER if not line.startswith(("s", "train"))])
+@pytest.mark.parametrize(
+    "template", [line for line in WRITE_A_FOLDER if not line.startswith(("synth", "simulate"))]
+)
 def test_an_input_folder_as_the_output_loses_nothing(made, tmp_path, monkeypatch, template):
     monkeypatch.chdir(shutil.copytree(made, tmp_path / "copy"))
     before = contents()
-    for out in "train", "run/model":
+    for out in ["train", "run/model"] if "run" in template.split() else ["train"]:
         with suppress(InputError):
             run(template, out)
     assert {path: path.read_bytes() for path in before} == before

@@ -124,8 +124,8 @@ def test_short_audio_is_padded_long_audio_chunked_and_the_rest_listed(xvector, t
     (data / "broken.wav").write_text("not audio")
     command("extract", xvector, data, tmp_path)
     ids, vectors = read_vectors(tmp_path / "xvector.scp")
-    assert ids == ["brief", "long", "silent"]
-    assert list(read_table(tmp_path / "skipped.tsv")) == ["broken", "empty", "tiny"]
+    assert ids == ["brief", "long"]
+    assert list(read_table(tmp_path / "skipped.tsv")) == ["broken", "empty", "silent", "tiny"]
     model = mpitrain.load(xvector)
     assert_close(vectors, [model.embed(data / f"{name}.wav") for name in ids])
     with pytest.raises(InputError, match="empty"):
