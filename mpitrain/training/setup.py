@@ -110,6 +110,7 @@ def set_up(
     with comm.together(), pulse.long_job():
         if comm.rank == 0 and not resuming:
             preflight.check_inputs(config, init)
+    started = earlier.digests if earlier and resuming else {}
     corpus = open_corpus(
         config.data.train,
         config.data,
@@ -117,9 +118,14 @@ def set_up(
         features=config.features,
         augment=config.augment,
         frontend=pinned,
+        started_with=started.get("data.train"),
     )
     dev = (
-        open_corpus(config.data.dev, config.data, comm, frontend=corpus.frontend) if config.data.dev else None
+        open_corpus(
+            config.data.dev, config.data, comm, frontend=corpus.frontend, started_with=started.get("data.dev")
+        )
+        if config.data.dev
+        else None
     )
     with comm.together(), pulse.long_job():
         network = Network(config.model, corpus.frontend.dim)
