@@ -68,7 +68,7 @@ def train_calibration(scores: np.ndarray, targets: np.ndarray, p_target: float) 
     return Calibration(weights, float(w[-1] - weights @ centre))
 
 
-def read_calibration(path: Path, origins: Sequence[Origin] = ({},)) -> Calibration:
+def read_calibration(path: Path, origins: Sequence[Origin]) -> Calibration:
     """A calibration for the scores of these systems, in this order."""
     with read_record(path, FORMAT, "a calibration") as record:
         calibration = Calibration(np.array(record["weights"], np.float64).ravel(), float(record["offset"]))

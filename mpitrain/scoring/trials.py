@@ -9,7 +9,7 @@ import numpy as np
 
 from mpitrain.errors import InputError
 from mpitrain.files import replacing
-from mpitrain.output import Inputs, begins, claim_file
+from mpitrain.output import Inputs, begins, claim_file, is_ours
 from mpitrain.scoring.columns import read_columns
 from mpitrain.scoring.ids import Numbering, and_more, match_ids, numbered
 from mpitrain.scoring.layouts import guess_layout, parse_ids, parse_labels, parse_scores
@@ -145,6 +145,8 @@ def read_scores(path: str | Path, trials: Trials) -> np.ndarray:
 
 def claim_scores(path: Path, inputs: Inputs) -> Path:
     """Check, before any work, that scores and their origin may go to `path`. Returns where to write."""
+    if is_ours(path, is_scores):  # No scp points into a score file, and a long one is slow to search.
+        inputs = [source for source in inputs if not str(source).endswith(".scp")]
     path = claim_file(path, "a score file", is_scores, inputs)
     claim_file(origin_file(path), "the origin of a score file", is_origin)
     return path
@@ -158,7 +160,7 @@ def _written_names(side: Side) -> np.ndarray:
     return np.array(["_".join(name.split()) for name in names], object)
 
 
-def write_scores(path: Path, trials: Trials, scores: np.ndarray, origin: Origin | None = None) -> None:
+def write_scores(path: Path, trials: Trials, scores: np.ndarray, origin: Origin) -> None:
     enrol, test = _written_names(trials.enrol), _written_names(trials.test)
     with replacing(path) as file:
         for start in range(0, len(trials), WRITTEN_LINES):
@@ -167,4 +169,4 @@ def write_scores(path: Path, trials: Trials, scores: np.ndarray, origin: Origin 
                 [enrol[trials.enrol.codes[part]], test[trials.test.codes[part]], scores[part]]
             )
             file.write(("%s %s %.9g\n" * len(rows) % tuple(rows.ravel().tolist())).encode())
-    write_origin(path, origin or {})
+    write_origin(path, origin)

@@ -152,7 +152,7 @@ def test_bad_scores_are_refused_with_their_line(tmp_path, text, message):
 
 def test_scores_of_ids_with_spaces_are_read_back(tmp_path):
     trials = read_trials(saved(tmp_path, "enrol,test\nan id,b\nb,an id\n"))
-    write_scores(tmp_path / "scores", trials, np.array([1.5, -2]))
+    write_scores(tmp_path / "scores", trials, np.array([1.5, -2]), {})
     assert read_scores(tmp_path / "scores", trials).tolist() == [1.5, -2]
 
 
@@ -214,9 +214,9 @@ def test_the_two_sides_of_a_call_are_two_tests(tmp_path):
         assert read_scores(saved(tmp_path, text, "scores"), trials).tolist() == [2, -1.5]
     with pytest.raises(InputError, match="'c side a' and 'c side b' would both be taken for its id 'c'"):
         read_scores(saved(tmp_path, "m c 2\n", "scores"), trials)
-    write_scores(tmp_path / "scores", trials, np.array([3, 4]))
+    write_scores(tmp_path / "scores", trials, np.array([3, 4]), {})
     assert read_scores(tmp_path / "scores", trials).tolist() == [3, 4]
-    write_scores(tmp_path / "scores", read_trials(saved(tmp_path, "m c a\nm d b\n")), np.array([3, 4]))
+    write_scores(tmp_path / "scores", read_trials(saved(tmp_path, "m c a\nm d b\n")), np.array([3, 4]), {})
     assert (tmp_path / "scores").read_text() == "m c 3\nm d 4\n"
 
 
