@@ -172,8 +172,8 @@ def write_backend(folder: Path, backend: Backend) -> None:
     write_plda(folder / "plda", plda.mean, plda.transform, plda.psi)
 
 
-def read_backend(path: str | Path) -> Backend:
-    """A folder from `mpitrain backend` or from a Kaldi recipe, or a `plda` file on its own."""
+def read_backend(path: str | Path, wanted_dim: int | None = None, source: str = "the model gives") -> Backend:
+    """A folder from `mpitrain backend` or a Kaldi recipe, or a `plda` file, for vectors of `wanted_dim`."""
     path = Path(path)
     plda_file = path / "plda" if path.is_dir() else path
     if not plda_file.is_file():
@@ -190,6 +190,10 @@ def read_backend(path: str | Path) -> Backend:
         raise InputError(
             f"{path}: its files do not belong together: the mean has {dim} dimensions, the transform is "
             f"{matrix.shape[0]} × {matrix.shape[1]} and the PLDA has {size}. Train the backend again."
+        )
+    if wanted_dim not in (None, dim):
+        raise InputError(
+            f"{path}: the backend takes {dim} dimensions, and {source} {wanted_dim}. Train it on those vectors."
         )
     if not all(np.isfinite(array).all() for array in (mean, matrix)):
         raise InputError(f"{path}: the backend holds values that are not finite. Train it again.")

@@ -40,12 +40,7 @@ def head_from_backend(backend_dir: str | Path, dim: int) -> dict[str, np.ndarray
 
     The head is as wide as the backend's LDA.
     """
-    backend = read_backend(backend_dir)
-    if backend.dim != dim:
-        raise InputError(
-            f"{backend_dir}: the backend takes {backend.dim} dimensions, and the network gives {dim}. "
-            "Train it on this network's embeddings."
-        )
+    backend = read_backend(backend_dir, dim, "the network gives")
     if backend.variance is None or not backend.reduce.length_norm:
         raise InputError(
             f"{backend_dir}: a DPLDA head needs a backend with length normalisation and the embeddings' "
@@ -114,12 +109,7 @@ class BaseScorer:
         if backend_dir is None:
             scorer: Backend | Cosine = _calibrated_cosine(vectors, np.asarray(labels))
         else:
-            scorer = read_backend(backend_dir)
-            if scorer.dim != dim:
-                raise InputError(
-                    f"{backend_dir}: the backend takes {scorer.dim} dimensions, and the base vectors have "
-                    f"{dim}. Train it on the base vectors."
-                )
+            scorer = read_backend(backend_dir, dim, "the base vectors have")
         # Through float32, so that a resumed run and a loaded model score as the first start did.
         return cls.from_weights(cls(scorer, dim).arrays())
 

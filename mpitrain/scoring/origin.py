@@ -88,7 +88,7 @@ def common_model(models: Mapping[object, str | None]) -> str | None:
 def require_same_system(calibration: Path, trained: Origin, given: Origin) -> None:
     """Refuse a calibration for the scores of another system, and warn where that cannot be checked."""
     differences = [
-        f"{part}: {trained.get(part, 'none')} then, {given.get(part, 'none')} here"
+        f"{part}: {trained.get(part, 'none')} in training, {given.get(part, 'none')} here"
         for part in ({**trained, **given} if trained and given else ())
         if trained.get(part) != given.get(part) and None not in (trained.get(part, ""), given.get(part, ""))
     ]

@@ -62,17 +62,10 @@ def choose_method(
             weights[key] for key in sorted(weights) if key.startswith(("dplda.", "base."))
         )
     elif backend:
-        trained = read_backend(backend)
-        if dim not in (None, trained.dim):
-            raise InputError(
-                f"{backend}: the backend takes {trained.dim} dimensions, and the model gives {dim}. "
-                "Train it on this model's embeddings."
-            )
+        trained = read_backend(backend, dim)
         common_model({**models, backend: trained.model})
-        scorer, dim = (
-            trained if name == "plda" else Cosine(trained.reduce.mean, trained.reduce.lda),
-            trained.dim,
-        )
+        scorer = trained if name == "plda" else Cosine(trained.reduce.mean, trained.reduce.lda)
+        dim = trained.dim
         origin["backend"] = digest([*vars(trained.reduce).values(), *vars(trained.plda).values()])
     elif name == "plda":
         raise InputError("--method plda: it needs --backend. Train one with `mpitrain backend`.")
@@ -85,7 +78,7 @@ def choose_method(
 
 
 @dataclass(frozen=True, eq=False)
-class _Side:
+class _Projected:
     """Projected vectors, and how many utterances each is the mean of."""
 
     vectors: np.ndarray
@@ -142,7 +135,7 @@ class System:
         if self.enrolment.listing is None and source is embeddings:
             # Most lists have an utterance on both sides, and it is then projected and normalised once.
             both, places = np.unique(np.concatenate([rows, test_rows]), return_inverse=True)
-            enrol = test = _Side(self._project(embeddings, both), np.ones(len(both)))
+            enrol = test = _Projected(self._project(embeddings, both), np.ones(len(both)))
             pairs = places[trials.enrol.codes], places[len(rows) :][trials.test.codes]
         else:
             means, counts = self._with_base(source, rows), np.ones(len(rows))
@@ -150,8 +143,8 @@ class System:
                 means, counts = speaker_means(means, owners)
             elif self.enrolment.counts is not None:
                 counts = self.enrolment.counts[rows]
-            enrol = _Side(project_rows(scorer, means, np.arange(len(means))), counts)
-            test = _Side(self._project(embeddings, test_rows), np.ones(len(test_rows)))
+            enrol = _Projected(project_rows(scorer, means, np.arange(len(means))), counts)
+            test = _Projected(self._project(embeddings, test_rows), np.ones(len(test_rows)))
             pairs = trials.enrol.codes, trials.test.codes
         scores = listed_pairs(scorer.factors(enrol.vectors, test.vectors, enrol.counts), *pairs)
         if self.cohort is not None:
@@ -177,7 +170,7 @@ class System:
         self,
         scores: np.ndarray,
         trials: Trials,
-        sides: tuple[_Side, _Side],
+        sides: tuple[_Projected, _Projected],
         pairs: tuple[np.ndarray, np.ndarray],
         cohort: Embeddings,
     ) -> np.ndarray:

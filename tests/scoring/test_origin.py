@@ -4,6 +4,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+import mpitrain
 from mpitrain.errors import InputError
 from mpitrain.scoring.origin import network_digest, write_origin
 from tests.scoring.samples import command, score, write_vectors
@@ -37,7 +38,7 @@ def test_a_calibration_is_refused_for_another_system(files, tmp_path, systems, c
     direct = score(tmp_path, own.vectors.with_suffix(".ark"), files.trials, "--calibration", calibration)
     np.testing.assert_allclose(direct, np.loadtxt(tmp_path / "llr", usecols=2), atol=1e-6)
     assert "unknown" not in caplog.text
-    with pytest.raises(InputError, match="calibration: none then"):
+    with pytest.raises(InputError, match="calibration: none in training"):
         command(*apply)
     for vectors, options, part in [
         (other.vectors, [], "model"),
@@ -51,6 +52,13 @@ def test_a_calibration_is_refused_for_another_system(files, tmp_path, systems, c
         score(tmp_path, vectors, files.trials, *options)
         with pytest.raises(InputError, match=rf"another system \({part}: "):
             command(*apply)
+
+
+def test_load_refuses_another_models_calibration(files, tmp_path, systems):
+    own, other = systems
+    calibration = calibrate(files, tmp_path, own.vectors, "--model", own.model, "--method", "cosine")
+    with pytest.raises(InputError, match=r"another system \(model: \w+ in training, \w+ here\)"):
+        mpitrain.load(other.model, method="cosine", calibration=calibration)
 
 
 def test_a_calibration_of_unknown_origin_loads_with_a_warning(files, tmp_path, systems, caplog):
