@@ -5,6 +5,7 @@ import logging
 import numpy as np
 import tensorflow as tf
 
+from mpitrain import gpu
 from mpitrain.comm import Comm
 from mpitrain.data import memory
 from mpitrain.data.computed import with_progress
@@ -19,13 +20,11 @@ UPLOAD_FRAMES = 2**16
 
 
 def _device_room(comm: Comm) -> tuple[float, bool]:
-    """Bytes for this rank's own copy, and whether they are on a GPU."""
+    """Bytes for this rank's own copy, and whether they are known to be free on a GPU. Collective."""
+    free = gpu.free_memory(comm)
     if not tf.config.get_visible_devices("GPU"):
         return memory.free_host_memory() / comm.local_size, False
-    from tensorflow.python.client.device_lib import list_local_devices
-
-    limit = min(found.memory_limit for found in list_local_devices() if found.device_type == "GPU")
-    return limit / -(-comm.local_size // len(tf.config.list_physical_devices("GPU"))), True
+    return (float("inf"), False) if free is None else (free, True)
 
 
 def choose(asked: str, corpus: Corpus, audio_bytes: int, comm: Comm) -> str:

@@ -8,7 +8,7 @@ from mpitrain.comm import Comm
 from mpitrain.errors import InputError
 from mpitrain.inference.folder import StoredModel
 from mpitrain.pulse import pulse
-from mpitrain.runtime import start_tensorflow
+from mpitrain.runtime import start_tensorflow, start_tensorflow_for_api
 
 if TYPE_CHECKING:
     from mpitrain.inference.embedder import Embedder
@@ -17,8 +17,11 @@ if TYPE_CHECKING:
 def start_embedder(
     stored: StoredModel, comm: Comm, threads: int | None = None, as_library: bool = False
 ) -> Embedder:
-    """Collective. `as_library`: the calling program may run networks of its own."""
-    start_tensorflow(comm, threads, built_in=not (as_library or stored.model.is_custom))
+    """Collective. `as_library`: for `Model`, which must not configure the calling program's TensorFlow."""
+    if as_library:
+        start_tensorflow_for_api(stored.model.is_custom)
+    else:
+        start_tensorflow(comm, threads, built_in=not stored.model.is_custom)
     from mpitrain.inference.embedder import Embedder
     from mpitrain.models.network import Network
 

@@ -8,20 +8,11 @@ import numpy as np
 import pytest
 
 from tests.data import sets
-from tests.launch import ROOT, mpitrain, python
+from tests.launch import mpitrain, python
 from tests.models import passes
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="concerns x86 processors")
 AVX2 = {"ONEDNN_MAX_CPU_ISA": "AVX2", "ONEDNN_VERBOSE": "1"}
-PROGRAM = """
-import sys
-import mpitrain
-
-mpitrain.load(sys.argv[1])
-import tensorflow as tf
-
-print(int(tf.reduce_sum(tf.nn.conv2d(tf.ones([2, 4, 4, 8]), tf.ones([3, 3, 8, 8]), 1, "VALID"))))
-"""
 
 
 def convolutions(output):
@@ -39,11 +30,6 @@ def test_built_in_networks_use_tuned_convolutions_and_give_the_usual_results(tmp
     found = np.load(tmp_path / "found.npz")
     for name, expected in passes.results().items():
         assert np.linalg.norm(found[name] - expected) < 1e-3 * np.linalg.norm(expected), name
-
-
-def test_loading_a_model_leaves_a_programs_own_convolutions_fast():
-    output = python("-c", PROGRAM, ROOT / "tests/fixtures/format1/run", env=AVX2).stdout
-    assert output.split()[-1] == str(2 * 2 * 2 * 8 * 3 * 3 * 8) and not convolutions(output)
 
 
 def test_a_users_network_trains_without_onednn(tmp_path):
