@@ -193,7 +193,8 @@ def read_backend(path: str | Path, wanted_dim: int | None = None, source: str = 
         )
     if wanted_dim not in (None, dim):
         raise InputError(
-            f"{path}: the backend takes {dim} dimensions, and {source} {wanted_dim}. Train it on those vectors."
+            f"{path}: the backend takes {dim} dimensions, and {source} {wanted_dim}. "
+            "Train it on those vectors."
         )
     if not all(np.isfinite(array).all() for array in (mean, matrix)):
         raise InputError(f"{path}: the backend holds values that are not finite. Train it again.")
