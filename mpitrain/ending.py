@@ -51,7 +51,7 @@ class Ending:
     log_file: Path | None = None
     """Where the last message is appended too. Set it on every rank, once the job may write there."""
     _stderr: int = field(default_factory=lambda: os.dup(2))
-    _begun: threading.Lock = field(default_factory=threading.Lock)
+    _begun: threading.RLock = field(default_factory=threading.RLock)
 
     def say(self, message: str) -> None:
         _attempt(lambda: print(message, file=sys.stderr, flush=True), 1.0)

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 from mpitrain import runtime
-from tests.launch import python
+from tests.launch import ROOT, python
 
 PLACEMENT = """
 import sys
@@ -36,6 +36,39 @@ assert layers.Dense(2)(tf.ones([1, 3])).shape == (1, 2)
 
 def test_a_pass_runs_on_the_logical_device_of_its_local_rank_and_keras_comes_only_when_asked():
     assert python("-c", PLACEMENT).stdout.split() == ["1", "2"]
+
+
+CALLER = """
+import logging, os, sys
+import numpy as np
+from threadpoolctl import threadpool_info
+
+def settings():
+    variables = {name: os.environ.get(name) for name in sys.argv[2:]}
+    blas = [pool["num_threads"] for pool in threadpool_info() if "numpy" in pool["filepath"]]
+    return variables, blas, logging.getLogger("tensorflow").level
+
+for name in sys.argv[2:]:
+    os.environ.pop(name, None)
+before = settings()
+import mpitrain
+
+model = mpitrain.load(sys.argv[1])
+assert model.embed(np.random.default_rng(0).normal(0, 0.1, 16000)).shape == (model.dim,)
+import tensorflow as tf
+
+assert settings() == before, (before, settings())
+threads = tf.config.threading
+assert threads.get_intra_op_parallelism_threads() == threads.get_inter_op_parallelism_threads() == 0
+assert "keras" in sys.modules
+"""
+
+
+def test_load_leaves_the_callers_tensorflow_alone_and_avoids_the_slow_convolution_without_avx512():
+    variables = "TF_CPP_MIN_LOG_LEVEL", "TF_ENABLE_ONEDNN_OPTS", "CUDA_VISIBLE_DEVICES"
+    env = {"ONEDNN_MAX_CPU_ISA": "AVX2", "ONEDNN_VERBOSE": "1", "OPENBLAS_NUM_THREADS": "1"}
+    output = python("-c", CALLER, ROOT / "tests/fixtures/format1/run", *variables, env=env).stdout
+    assert "exec,cpu,convolution,ref" not in output
 
 
 @pytest.mark.parametrize(

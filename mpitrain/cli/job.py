@@ -231,7 +231,7 @@ def run_job(
                 launcher.forget_launch()
                 if launch.size > 1:
                     log.warning("this command runs in one process; the other ranks do nothing.")
-            interrupts.starting = False
+            interrupts.begin_command()
             command()
             sys.stdout.flush()
         except (Exception, KeyboardInterrupt) as error:

@@ -1,15 +1,20 @@
 """The `mpitrain` command. Only the chosen command's module is imported, so that light ones start fast."""
 
-import argparse
+from __future__ import annotations
+
 import importlib
 import signal
 import sys
 from contextlib import suppress
 from functools import partial
+from typing import TYPE_CHECKING
 
 from mpitrain import __version__
 from mpitrain.cli.interrupts import interrupts
 from mpitrain.errors import InputError
+
+if TYPE_CHECKING:  # Imports here must be few: Ctrl-C gives a traceback until `main` runs.
+    import argparse
 
 COMMANDS = {
     "train": "train a model, or go on from the last checkpoint",
@@ -38,6 +43,8 @@ RUN_ON_RANKS = {"train", "check", "features", "extract", "eval", "measure", "doc
 
 
 def parse(argv: list[str]) -> argparse.Namespace:
+    import argparse
+
     parser = argparse.ArgumentParser(prog="mpitrain", description="Train speaker embeddings over MPI.")
     parser.add_argument("--version", action="version", version=f"mpitrain {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
@@ -91,5 +98,6 @@ def main() -> None:
         status = report_error(error)
     finally:
         startup_watchdog.expect_exit()
+        signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # An exit handler would print a traceback.
     sys.exit(status)
