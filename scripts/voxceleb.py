@@ -57,7 +57,7 @@ def find_lists(vox1: Path) -> dict[str, Path]:
 
 
 def convert_speaker(speaker: Path, tree: Path) -> None:
-    """Starting ffmpeg takes longer than all else that is done to a file, so it is done once, on all cores."""
+    """Decoding m4a is slow, so it is done once, on all cores."""
     for source in speaker.glob("*/[!.]*.m4a"):
         target = tree / speaker.name / source.parent.name / f"{source.stem}.flac"
         if not target.exists():

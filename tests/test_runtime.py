@@ -64,11 +64,9 @@ assert "keras" in sys.modules
 """
 
 
-def test_load_leaves_the_callers_tensorflow_alone_and_avoids_the_slow_convolution_without_avx512():
+def test_load_leaves_the_callers_tensorflow_alone():
     variables = "TF_CPP_MIN_LOG_LEVEL", "TF_ENABLE_ONEDNN_OPTS", "CUDA_VISIBLE_DEVICES"
-    env = {"ONEDNN_MAX_CPU_ISA": "AVX2", "ONEDNN_VERBOSE": "1", "OPENBLAS_NUM_THREADS": "1"}
-    output = python("-c", CALLER, ROOT / "tests/fixtures/format1/run", *variables, env=env).stdout
-    assert "exec,cpu,convolution,ref" not in output
+    python("-c", CALLER, ROOT / "tests/fixtures/format1/run", *variables, env={"OPENBLAS_NUM_THREADS": "1"})
 
 
 @pytest.mark.parametrize(

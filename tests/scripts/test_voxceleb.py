@@ -2,8 +2,6 @@
 
 import itertools
 import json
-import shutil
-import subprocess
 
 import numpy as np
 import pytest
@@ -11,9 +9,9 @@ import soundfile
 
 from mpitrain.audio.voices import RATE, Voice
 from mpitrain.kaldi.tables import read_table
+from tests.audio.test_codecs import written
 from tests.launch import ROOT, python
 
-pytestmark = pytest.mark.skipif(not shutil.which("ffmpeg"), reason="m4a needs ffmpeg")
 VIDEOS = ["-1zcIwhmdeo", "x6u_qmx-1kE"]
 CONFIG = ROOT / "configs/voxceleb-xvector.yaml"
 TINY = ["model.width=16", "batch.size=8", "batch.group=4", "batch.frames=50", "train.steps=2"]
@@ -41,13 +39,9 @@ def corpus(tmp_path):
         lines = (f"{int(a.parts[0] == b.parts[0])} {a} {b}\n" for a, b in itertools.combinations(used, 2))
         (tmp_path / f"vox 1/{file}.txt").write_text("".join(lines))
     paths = write_speakers(tmp_path / "vox2/dev/aac", range(12, 16))
-    command = ["ffmpeg", "-nostdin", "-v", "error"]
     for path in paths:
-        command += ["-i", path]
-    for n, path in enumerate(paths):
-        command += ["-map", str(n), path.with_suffix(".m4a")]
-    subprocess.run(command, check=True)
-    for path in paths:
+        samples, _ = soundfile.read(path, dtype="float32")
+        path.with_suffix(".m4a").write_bytes(written("ipod", "aac", samples))
         path.unlink()
     return tmp_path
 
