@@ -67,7 +67,7 @@ def test_from_the_download_to_o_e_and_h(corpus):
         assert counts == {"O": (12, 16), "E": (18, 48), "H": (6, 9)}
         assert line.split()[0] == system
         assert line.split()[1::2] == [f"{100 * by_list[name]['eer']:.2f}%" for name in "OEH"]
-    scores = {path.read_text() for path in (run / "voxceleb/scores").iterdir()}
+    scores = {(run / f"voxceleb/scores/{name}-{system}").read_text() for name in "OEH" for system in results}
     assert len(scores) == 12
 
 
