@@ -75,7 +75,7 @@ def test_a_wrong_label_is_suspected_first(run, speech, tmp_path, capsys, prefix)
 
 def test_a_file_of_another_kind_is_kept(run, tmp_path, capsys):
     (tmp_path / "utt2spk").write_text("a b\n")
-    with pytest.raises(InputError, match="did not write it"):
+    with pytest.raises(InputError, match="also an input"):
         measure(run, tmp_path, tmp_path / "utt2spk", capsys)
     assert (tmp_path / "utt2spk").read_text() == "a b\n"
 

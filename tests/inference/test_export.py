@@ -56,15 +56,20 @@ def test_an_export_gives_extracts_embeddings_alone_and_in_a_batch(voices, tmp_pa
         notes = onnxruntime.InferenceSession(tmp_path / target).get_modelmeta().custom_metadata_map
         mean = read_model(model, allow_code=True).weights["embedding.mean"]
         assert (notes["sample_rate"], json.loads(notes["embedding_mean"])) == ("16000", mean.tolist())
+    else:
+        assert set(export._claim_saved_model(tmp_path / target, model).replaces) == set(
+            os.listdir(tmp_path / target)
+        )
 
 
 def test_an_export_that_differs_is_not_written(xvector, tmp_path, monkeypatch):
+    command("export", xvector, tmp_path / "model.onnx")
+    last = (tmp_path / "model.onnx").read_bytes()
     right = compute.waveform_to_features
     monkeypatch.setattr(compute, "waveform_to_features", lambda frontend, x: right(frontend, x[:, 800:]))
-    (tmp_path / "model.onnx").write_text("the last export")
     with pytest.raises(Failure, match="not written.*differs from the original"):
         command("export", xvector, tmp_path / "model.onnx")
-    assert (tmp_path / "model.onnx").read_text() == "the last export"
+    assert (tmp_path / "model.onnx").read_bytes() == last
 
 
 def test_onnxruntime_is_imported_with_its_telemetry_off(tmp_path, monkeypatch):
