@@ -41,7 +41,7 @@ def one_spelling(names: list[str]) -> list[str]:
 
 
 def _check_text(path: StrPath, block: str, lines_before: int) -> None:
-    bad, cause = block.find("\0"), "this is binary data, not text. Give an uncompressed text file."
+    bad, cause = block.find("\0"), "this is binary data, not text. Give a text file; gunzip unpacks a .gz."
     if bad < 0:
         try:
             block.encode()
