@@ -104,16 +104,21 @@ class KerasDefinition:
         return model
 
     def _shortest_input(self) -> int:
-        problem = ""
-        for frames in TRIED_LENGTHS:
+        """Longest first: for too few frames, oneDNN's convolution can return its input's shape."""
+        problem, dims = "", dict[int, list[int]]()
+        for frames in reversed(TRIED_LENGTHS):
             try:
                 output = np.asarray(self._model(tf.zeros([2, frames, self._bins])))
             except (ValueError, tf.errors.OpError) as error:
-                problem = str(error).strip()
+                problem = problem or str(error).strip()
                 continue
             if output.ndim == 2 and len(output) == 2 and np.isfinite(output).all():
-                return frames
-            problem = f"it gave {list(output.shape)} for a batch of 2, or values that are not finite"
+                dims.setdefault(output.shape[1], []).append(frames)
+            problem = (
+                problem or f"it gave {list(output.shape)} for a batch of 2, or values that are not finite"
+            )
+        if dims:
+            return min(next(iter(dims.values())))
         raise InputError(
             f"model.name: {self._name} must map [batch, frames, {self._bins}] to [batch, dim]: {problem}"
         )

@@ -12,6 +12,7 @@ from mpitrain.errors import InputError
 from mpitrain.parallel.watchdog import Watchdog
 from mpitrain.runtime import start_tensorflow
 from mpitrain.training.checkpoints import Checkpoint, Checkpoints
+from mpitrain.training.run_dir import load_run_config
 from mpitrain.training.state import RunState
 
 if TYPE_CHECKING:
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 
 def find_run(config_or_run: Path) -> tuple[Path, Config]:
     if not config_or_run.is_dir():
-        config = load_config(config_or_run)
+        config = load_run_config(config_or_run)
         return Path(config.run_dir), config
     for run_dir in config_or_run, config_or_run.resolve().parent:
         if (run_dir / "checkpoints").is_dir():

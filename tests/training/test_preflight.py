@@ -7,6 +7,7 @@ import pytest
 
 from mpitrain.audio.synth import write_corpus
 from mpitrain.config.load import load_config
+from mpitrain.config.schema import ModelConfig
 from mpitrain.errors import InputError
 from mpitrain.models.network import Network
 from mpitrain.parameters import Layout, Slot
@@ -84,3 +85,13 @@ def test_futile_settings_are_warned_of(config, caplog, settings, warnings):
     warn_of_settings(loaded, Network(loaded.model, 8), Layout([Slot("multiclass.kernel", (2, 2))]))
     assert len(caplog.messages) == len(warnings)
     assert all(part in message for part, message in zip(warnings, caplog.messages, strict=True))
+
+
+def two_taps(bins):
+    layers = keras.layers.Conv1D(6, 2), keras.layers.GlobalAveragePooling1D()
+    return keras.Sequential([keras.Input((None, bins)), *layers])
+
+
+def test_a_users_network_gets_its_true_size_and_shortest_input():
+    network = Network(ModelConfig(name="tests.training.test_preflight:two_taps"), 8)
+    assert (network.dim, network.context) == (6, 2)
