@@ -13,10 +13,10 @@ from pathlib import Path
 
 from mpitrain.errors import InputError
 from mpitrain.files import publishing
+from mpitrain.job.activity import activity
 from mpitrain.kaldi.datadir import TABLES
 from mpitrain.kaldi.locations import LocationParser
 from mpitrain.kaldi.tables import read_lines
-from mpitrain.pulse import pulse
 
 Recogniser = Callable[[Path], bool]
 """Whether an existing path is an earlier output. One that raises OSError or ValueError means no."""
@@ -55,7 +55,7 @@ def _files_of(source: Path) -> Iterator[str | Path]:
         parse, last = LocationParser(source.parent), None
         with suppress(InputError):  # Whoever reads the table reports its faults.
             for _, line in read_lines(source):
-                pulse.beat()
+                activity.beat()
                 with suppress(InputError):
                     if (path := parse(line.split(None, 1)[-1]).path) != last:
                         yield (last := path)

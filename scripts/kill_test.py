@@ -24,8 +24,8 @@ from pathlib import Path
 from typing import Any
 
 from mpitrain.audio.synth import write_corpus
-from mpitrain.cli.child import mpitrain_command
-from mpitrain.training.checkpoints import Checkpoints
+from mpitrain.job.child import mpitrain_command
+from mpitrain.training.run.checkpoints import Checkpoints
 
 # The rate is too high on purpose, so that the plateau schedule restores and halves during the run.
 CONFIG = {

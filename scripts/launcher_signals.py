@@ -13,8 +13,8 @@ import subprocess
 import sys
 import time
 
-from mpitrain.comm import world
-from mpitrain.training.stopping import SIGNALS, catching_signals
+from mpitrain.job.comm import world
+from mpitrain.job.stopping import SIGNALS, catching_signals
 
 RANK = "--rank"
 

@@ -18,15 +18,15 @@ from pathlib import Path
 import numpy as np
 from scipy.optimize import nnls
 
-from mpitrain.cli.job import run_job
-from mpitrain.comm import Comm
 from mpitrain.config.load import load_config
 from mpitrain.config.schema import LossConfig
+from mpitrain.device.runtime import start_tensorflow
 from mpitrain.errors import InputError
+from mpitrain.job.comm import Comm
+from mpitrain.job.command import run_job
 from mpitrain.report.measured import Timing
 from mpitrain.report.tables import align
 from mpitrain.report.timing import load_timing
-from mpitrain.runtime import start_tensorflow
 
 FACTS = ("strategy", "batch_size", "parameters", "network_parameters", "embedding_dim", "classes", "threads")
 LOSS_SHAPES = ((32, 64), (32, 2048), (32, 8192), (512, 512), (1024, 1024), (2048, 2048))
@@ -108,8 +108,8 @@ def fit_growth(shapes: Sequence[tuple[int, int]], seconds: Sequence[float]) -> L
 
 def time_loss(config: LossConfig, dim: int, classes: int, shapes: Sequence[tuple[int, int]]) -> list[float]:
     from mpitrain.data.plan import Plan
-    from mpitrain.losses.objective import Objective, head_slots
-    from mpitrain.parameters import Layout
+    from mpitrain.heads.objective import Objective, head_slots
+    from mpitrain.optim.parameters import Layout
 
     layout = Layout(head_slots(config, dim, config.dplda.dim, classes, piggyback=False))
     random = np.random.default_rng(0)

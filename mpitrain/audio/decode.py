@@ -13,10 +13,10 @@ import soxr
 from mpitrain.audio.containers import SoundReader, View, view_of
 from mpitrain.audio.traits import Traits
 from mpitrain.errors import InputError
+from mpitrain.job.activity import activity
 from mpitrain.kaldi.locations import AudioSource
 from mpitrain.kaldi.streams import UnreadableFile, in_memory, open_file, run_command
 from mpitrain.kaldi.tables import StrPath
-from mpitrain.pulse import pulse
 
 __all__ = ["AudioInfo", "AudioSource", "audio_blocks", "joined", "measure_audio", "read_audio", "resample"]
 
@@ -101,7 +101,7 @@ def _blocks(decoder: SoundReader, name: str, source: AudioSource, channel: int) 
             raise InputError(f"{name}: the audio holds NaN or infinite samples. Replace the file.")
         if position - first > MAX_HOURS * 3600 * rate:
             raise InputError(f"{name}: it is longer than {MAX_HOURS} hours. Cut it with a segments file.")
-        pulse.beat()
+        activity.beat()
         yield samples
     if position < min(last, decoder.frames) and decoder.format == "FLAC" and decoder.frames < 2**62:
         raise InputError(

@@ -9,8 +9,8 @@ from typing import Any
 import soundfile
 
 from mpitrain.errors import Failure, InputError
+from mpitrain.job.activity import activity
 from mpitrain.kaldi import streams
-from mpitrain.pulse import pulse
 
 # A playlist names other files or hosts. So only formats that hold their own audio are read, and no
 # protocol is allowed with which to open anything.
@@ -82,7 +82,7 @@ def _frames(track: Any) -> Iterator[Any]:
         for frame in frames:
             good, end = good + 1, max(end, frame.time or 0) + frame.samples / frame.sample_rate
             yield frame
-        pulse.beat()
+        activity.beat()
     if not good or skipped > good / 10:
         raise Undecodable("too little of it can be decoded")
     stated = float((track.duration or 0) * track.time_base)

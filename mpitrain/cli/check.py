@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from mpitrain.comm import world
+    from mpitrain.job.comm import world
     from mpitrain.training.check import check
 
     comm = world()

@@ -12,10 +12,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from mpitrain.comm import world
     from mpitrain.doctor.examine import examine
     from mpitrain.doctor.text import format_findings
-    from mpitrain.parallel.watchdog import Watchdog
+    from mpitrain.job.comm import world
+    from mpitrain.job.watchdog import Watchdog
 
     comm = world()
     with Watchdog(comm, Path.cwd() if comm.size > 1 and os.access(".", os.W_OK) else None, args.timeout):

@@ -10,7 +10,7 @@ import numpy as np
 from mpitrain.cli import scoring_options as options
 from mpitrain.cli.extract import add_model_and_data, open_data
 from mpitrain.errors import InputError
-from mpitrain.pulse import pulse
+from mpitrain.job.activity import activity
 from mpitrain.scoring.embeddings import Embeddings
 from mpitrain.scoring.evaluation import evaluate
 from mpitrain.scoring.speakers import trial_speakers
@@ -38,13 +38,13 @@ def _result_name(args: argparse.Namespace, method: str) -> tuple[str, str]:
 
 
 def run(args: argparse.Namespace) -> None:
-    from mpitrain.comm import world
     from mpitrain.inference.folder import find_model, model_identity, read_model
     from mpitrain.inference.loading import start_embedder
     from mpitrain.inference.shards import embed_on_ranks
     from mpitrain.inference.trial_run import needed_utterances, refuse_failures
+    from mpitrain.job.comm import world
+    from mpitrain.job.watchdog import Watchdog
     from mpitrain.kaldi.datadir import read_data_dir
-    from mpitrain.parallel.watchdog import Watchdog
     from mpitrain.report.evaluations import Source, keep_evaluation
 
     comm, needed = world(), []
@@ -76,7 +76,7 @@ def run(args: argparse.Namespace) -> None:
         )
         embedded = embed_on_ranks(embedder, corpus, utterances, comm)
         refuse_failures(corpus, embedded.failed)
-        with comm.together(), pulse.long_job():
+        with comm.together(), activity.long_job():
             if comm.rank == 0:
                 embeddings = Embeddings(str(args.data), [data.ids[i] for i in needed], embedded.vectors)
                 scores = system.score(trials, embeddings)

@@ -10,10 +10,10 @@ from mpitrain.cli.scoring_options import add_allow_commands, add_model, positive
 from mpitrain.errors import InputError
 
 if TYPE_CHECKING:
-    from mpitrain.comm import Comm
     from mpitrain.data.corpus import Corpus
     from mpitrain.frontend.record import FrontEnd
     from mpitrain.inference.shards import Windows
+    from mpitrain.job.comm import Comm
 
 
 def count(text: str) -> int:
@@ -72,11 +72,11 @@ def _windows(args: argparse.Namespace, frame_shift: float) -> Windows | None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from mpitrain.comm import world
     from mpitrain.inference.extraction import Request, extract
     from mpitrain.inference.folder import read_model
     from mpitrain.inference.loading import start_embedder
-    from mpitrain.parallel.watchdog import Watchdog
+    from mpitrain.job.comm import world
+    from mpitrain.job.watchdog import Watchdog
 
     comm = world()
     with comm.together():

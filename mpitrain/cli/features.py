@@ -17,10 +17,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from mpitrain.comm import world
     from mpitrain.config.load import load_template
     from mpitrain.data.feature_dir import write_feature_dir
-    from mpitrain.parallel.watchdog import Watchdog
+    from mpitrain.job.comm import world
+    from mpitrain.job.watchdog import Watchdog
 
     comm = world()
     allowed = ["data.allow_commands=true"] if args.allow_commands else []

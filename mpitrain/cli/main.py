@@ -10,8 +10,8 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from mpitrain import __version__
-from mpitrain.cli.interrupts import interrupts
 from mpitrain.errors import InputError
+from mpitrain.job.interrupts import interrupts
 
 if TYPE_CHECKING:  # Imports here must be few: Ctrl-C gives a traceback until `main` runs.
     import argparse
@@ -77,9 +77,9 @@ def find_timeout(args: argparse.Namespace) -> float:
 def main() -> None:
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:  # A background job ignores it.
         signal.signal(signal.SIGINT, interrupts.handle)
-    from mpitrain import launcher
-    from mpitrain.cli.job import open_standard_output, printing_once, report_error, run_job
-    from mpitrain.sentry import memory_limit, startup_watchdog
+    from mpitrain.job import launcher
+    from mpitrain.job.command import open_standard_output, printing_once, report_error, run_job
+    from mpitrain.job.startup_watchdog import memory_limit, startup_watchdog
 
     if sys.stdout and sys.stdout is sys.__stdout__:
         sys.stdout = open_standard_output()

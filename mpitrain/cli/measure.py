@@ -22,11 +22,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from mpitrain.comm import world
-    from mpitrain.importance.findings import HEADER, as_text
     from mpitrain.inference.folder import read_model
     from mpitrain.inference.loading import start_embedder
-    from mpitrain.parallel.watchdog import Watchdog
+    from mpitrain.job.comm import world
+    from mpitrain.job.watchdog import Watchdog
+    from mpitrain.strategies.importance.findings import HEADER, as_text
 
     comm = world()
     with comm.together():
@@ -35,7 +35,7 @@ def run(args: argparse.Namespace) -> None:
             out = claim_file(args.out, "a table of losses", begins(HEADER), [args.model, args.data])
     with Watchdog(comm, None, args.timeout):
         embedder = start_embedder(stored, comm, args.threads)
-        from mpitrain.importance.measure import measure
+        from mpitrain.strategies.importance.measure import measure
 
         corpus = open_data(args, stored.frontend, comm, need_speakers=True)
         findings = measure(stored, embedder, corpus, comm, args.layers, args.frames)

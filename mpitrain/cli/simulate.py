@@ -1,7 +1,7 @@
 import argparse
 
 from mpitrain.cli.train import add_arguments, claimed_config
-from mpitrain.comm import Comm
+from mpitrain.job.comm import Comm
 
 __all__ = ["add_arguments", "run"]
 

@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from mpitrain.datasets.split import split
+    from mpitrain.data.tools.split import split
 
     result = split(
         args.data,

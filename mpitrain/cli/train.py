@@ -1,8 +1,8 @@
 import argparse
 from pathlib import Path
 
-from mpitrain.comm import Comm, world
 from mpitrain.config.schema import Config
+from mpitrain.job.comm import Comm, world
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -12,7 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def claimed_config(args: argparse.Namespace, comm: Comm) -> Config:
     """The config, once its run directory is known to hold nothing that training would destroy."""
-    from mpitrain.training.run_dir import claim_run_dir, load_run_config
+    from mpitrain.training.run.claim import claim_run_dir, load_run_config
 
     with comm.together():
         config = load_run_config(args.config, args.overrides)

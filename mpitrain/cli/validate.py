@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from mpitrain.datasets.validate import validate
+    from mpitrain.data.tools.validate import validate
 
     report = validate(args.data, allow_commands=args.allow_commands, audio=args.audio)
     if args.json:

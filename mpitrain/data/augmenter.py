@@ -6,7 +6,6 @@ import math
 import numpy as np
 import soxr
 
-from mpitrain.comm import Comm
 from mpitrain.config.schema import Config
 from mpitrain.data.corpus import Corpus
 from mpitrain.data.effects import NOISES
@@ -14,6 +13,7 @@ from mpitrain.data.sounds import corpus_sounds, listed_sounds
 from mpitrain.frontend import acoustics
 from mpitrain.frontend.compute import analyser
 from mpitrain.frontend.frames import mirrored, samples_needed, select_frames, span_needed
+from mpitrain.job.comm import Comm
 
 GENERATED_NOISES, NOISE_SECONDS = 64, 4
 VOICES = 3, 7

@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterable, Sized
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
+from mpitrain.data.tsv import as_tsv
 from mpitrain.errors import InputError
 from mpitrain.files import naming, write_atomically
+from mpitrain.job.activity import activity
 from mpitrain.kaldi.streams import UnreadableFile
-from mpitrain.pulse import pulse
-from mpitrain.tsv import as_tsv
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -48,7 +48,7 @@ class Retries:
                     worded = isinstance(error, InputError)
                     raise (error if worded else UnreadableFile.because(path, error)) from None
                 time.sleep(delay)
-                pulse.beat()
+                activity.beat()
             else:
                 self._given_up.discard(path)
                 return result

@@ -18,11 +18,11 @@ from typing import Any
 
 import numpy as np
 
-from mpitrain.comm import Comm
-from mpitrain.data.memory import format_size, give_back
+from mpitrain.device.memory import format_size, give_back
 from mpitrain.errors import InputError
 from mpitrain.files import publish, replacing, scratch_folder, write_atomically
-from mpitrain.pulse import pulse
+from mpitrain.job.activity import activity
+from mpitrain.job.comm import Comm
 
 FORMAT = 2
 """Part of every key. Raise it when the same files would give another entry."""
@@ -54,7 +54,7 @@ def stamp(paths: Iterable[str | Path]) -> str:
             digest.update(b"%d %d %d;" % (status.st_size, status.st_mtime_ns, status.st_ctime_ns))
         except (OSError, ValueError):
             digest.update(b"absent;")
-        pulse.beat()
+        activity.beat()
     return digest.hexdigest()
 
 
@@ -115,7 +115,7 @@ class Entry:
         while block := [text.encode(errors="surrogateescape") for text in islice(remaining, 2**16)]:
             data += b"".join(block)
             lengths.append(np.fromiter(map(len, block), np.int32))
-            pulse.beat()
+            activity.beat()
         self.save(name, np.frombuffer(data, np.uint8))
         self.save(f"{name}.bounds", np.cumsum(np.concatenate(lengths), dtype=np.int64))
 
@@ -127,7 +127,7 @@ class Entry:
                 size, crc = os.fstat(file.fileno()).st_size, 0
                 for start in range(0, size, CHECKED_BLOCK * (1 + size * len(names) // CHECKED_BYTES)):
                     crc = zlib.crc32(os.pread(file.fileno(), CHECKED_BLOCK, start), crc)
-                    pulse.beat()
+                    activity.beat()
             found[name] = [size, crc]
         return found
 

@@ -15,17 +15,17 @@ import numpy as np
 
 from mpitrain.audio.decode import AudioSource, audio_blocks, read_audio
 from mpitrain.audio.traits import NARROW, Traits
-from mpitrain.comm import Comm, even_ranges
 from mpitrain.data.bad import Retries
 from mpitrain.data.cache import Entry, cached, require_disk, stamp
+from mpitrain.device.runtime import start_tensorflow
 from mpitrain.errors import InputError
 from mpitrain.frontend.frames import energy_vad
 from mpitrain.frontend.record import FrontEnd, spectral_settings
+from mpitrain.job.activity import activity
+from mpitrain.job.comm import Comm, even_ranges
 from mpitrain.kaldi.archive import ArchiveWriter
 from mpitrain.kaldi.datadir import DataDir
 from mpitrain.kaldi.streams import UnreadableFile
-from mpitrain.pulse import pulse
-from mpitrain.runtime import start_tensorflow
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -59,7 +59,7 @@ def with_progress(share: range, doing: str) -> Iterator[int]:
         if (now := time.monotonic()) - logged > LOG_SECONDS:
             logged, left = now, (now - started) * (len(share) - done) / max(done, 1)
             log.info("%s: %.0f%%, about %.0f min left", doing, 100 * done / len(share), max(left / 60, 1))
-        pulse.beat()
+        activity.beat()
         yield i
 
 

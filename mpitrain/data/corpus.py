@@ -8,21 +8,22 @@ from pathlib import Path
 
 import numpy as np
 
-from mpitrain.comm import Comm, even_ranges
 from mpitrain.config.features import AugmentConfig, FeaturesConfig
 from mpitrain.config.schema import DataConfig
-from mpitrain.data import matching, memory
+from mpitrain.data import matching
 from mpitrain.data.bad import BadUtterance, Retries
 from mpitrain.data.cache import Entry, cache_root
 from mpitrain.data.columns import StoredLocations
 from mpitrain.data.computed import warn_of_narrow_band, with_progress
 from mpitrain.data.index import Request, open_index
+from mpitrain.device import memory
+from mpitrain.device.runtime import start_tensorflow
 from mpitrain.errors import InputError
 from mpitrain.frontend.frames import centre, select_frames, span_needed
 from mpitrain.frontend.record import RECORD_NAME, FrontEnd
+from mpitrain.job.activity import activity
+from mpitrain.job.comm import Comm, even_ranges
 from mpitrain.kaldi.archive import Location, matrix_info, matrix_shapes, read_matrix
-from mpitrain.pulse import pulse
-from mpitrain.runtime import start_tensorflow
 
 log = logging.getLogger(__name__)
 
@@ -326,7 +327,7 @@ def _statistics(corpus: Corpus) -> list[list[float]]:
     usable = np.flatnonzero(corpus.frames)
     count, (total, squares) = 0, np.zeros((2, corpus.frontend.dim))
     for i in usable[:: -(-len(usable) // STATISTICS_UTTERANCES)].tolist():
-        pulse.beat()
+        activity.beat()
         try:
             values = corpus.crop(i, 0, 10_000).astype(np.float64)
         except UnreadableUtterance:

@@ -9,21 +9,21 @@ from pathlib import Path
 
 import numpy as np
 
-from mpitrain.comm import Comm
 from mpitrain.config.schema import Config
 from mpitrain.data.bad import HEADER, LIST_NAME, NAMED_IN_LOG, BadUtterance, as_table
 from mpitrain.data.cache import staging
 from mpitrain.data.computed import archive_name, warn_of_narrow_band, write_features
+from mpitrain.device.runtime import start_tensorflow
 from mpitrain.errors import InputError
 from mpitrain.files import SCRATCH_NAMES, naming, publish, write_atomically
 from mpitrain.frontend.kaldi_conf import read_kaldi_conf
 from mpitrain.frontend.record import RECORD_NAME, FrontEnd
+from mpitrain.job.comm import Comm
 from mpitrain.kaldi.archive import ArchiveWriter, read_vector
 from mpitrain.kaldi.datadir import DataDir, read_data_dir
 from mpitrain.kaldi.streams import UnreadableFile
 from mpitrain.kaldi.tables import read_lines, read_table, write_speakers, write_table
 from mpitrain.output import claim_folder
-from mpitrain.runtime import start_tensorflow
 
 log = logging.getLogger(__name__)
 

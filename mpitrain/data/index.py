@@ -15,7 +15,6 @@ from typing import Any
 
 import numpy as np
 
-from mpitrain.comm import Comm, even_ranges
 from mpitrain.config.features import VadConfig
 from mpitrain.data.bad import Retries
 from mpitrain.data.cache import Entry, cached, stamp
@@ -25,6 +24,7 @@ from mpitrain.errors import InputError
 from mpitrain.files import naming
 from mpitrain.frontend.frames import energy_vad
 from mpitrain.frontend.record import FrontEnd, spectral_settings
+from mpitrain.job.comm import Comm, even_ranges
 from mpitrain.kaldi.archive import Location, matrix_info, matrix_shapes, read_matrix, read_vector
 from mpitrain.kaldi.datadir import TABLES, DataDir, read_data_dir
 from mpitrain.kaldi.locations import Locations

@@ -12,7 +12,6 @@ import numpy as np
 import tensorflow as tf
 from tensorflow import Tensor
 
-from mpitrain.comm import Comm
 from mpitrain.config.schema import Config
 from mpitrain.data import residency
 from mpitrain.data.augmenter import Augmenter
@@ -20,8 +19,9 @@ from mpitrain.data.bad import BadUtterance
 from mpitrain.data.corpus import OUTAGE_SECONDS, POLL_SECONDS, Corpus, UnreadableUtterance
 from mpitrain.data.effects import is_audible, kept
 from mpitrain.data.plan import Plan, Planner
+from mpitrain.job.activity import activity
+from mpitrain.job.comm import Comm
 from mpitrain.kaldi.streams import UnreadableFile
-from mpitrain.pulse import pulse
 
 log = logging.getLogger(__name__)
 
@@ -128,7 +128,7 @@ class Loader:
                     log.warning("waiting up to %g s for the data: %s", self._patience, error)
                 waiting = True
                 time.sleep(POLL_SECONDS)
-                pulse.beat()
+                activity.beat()
 
     def load(self, plan: Plan, rows: range) -> Batch:
         if self._device:

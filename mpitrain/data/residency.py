@@ -5,11 +5,10 @@ import logging
 import numpy as np
 import tensorflow as tf
 
-from mpitrain import gpu
-from mpitrain.comm import Comm
-from mpitrain.data import memory
 from mpitrain.data.computed import with_progress
 from mpitrain.data.corpus import NOT_FINITE, Corpus, UnreadableUtterance
+from mpitrain.device import gpu, memory
+from mpitrain.job.comm import Comm
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from mpitrain.audio.decode import AudioSource, joined
-from mpitrain.comm import Comm, even_ranges
 from mpitrain.config.schema import DataConfig
 from mpitrain.data.bad import Retries
 from mpitrain.data.cache import Entry, cache_root, cached, require_disk
@@ -19,11 +18,12 @@ from mpitrain.data.corpus import Corpus
 from mpitrain.errors import InputError
 from mpitrain.files import replacing
 from mpitrain.frontend.acoustics import looped
+from mpitrain.job.activity import activity
+from mpitrain.job.comm import Comm, even_ranges
 from mpitrain.kaldi.datadir import read_data_dir
 from mpitrain.kaldi.locations import parse_recording
 from mpitrain.kaldi.streams import open_file
 from mpitrain.kaldi.tables import read_entries
-from mpitrain.pulse import pulse
 
 log = logging.getLogger(__name__)
 
@@ -77,7 +77,7 @@ class Sounds:
                     block[:] = self._retries(
                         self._files[rank], partial(self._stored, rank, start, len(block))
                     )
-                    pulse.beat()
+                    activity.beat()
         self._resident = parts
 
 

@@ -9,11 +9,13 @@ from importlib import metadata
 from statistics import median
 from typing import Any
 
-from mpitrain import __version__, gpu, launcher, processor, runtime
-from mpitrain.comm import Comm
+from mpitrain import __version__
+from mpitrain.device import gpu, processor, runtime
 from mpitrain.doctor import mpi
 from mpitrain.doctor.links import measure_links
 from mpitrain.errors import Failure
+from mpitrain.job import launcher
+from mpitrain.job.comm import Comm
 
 REQUIRED = ("tensorflow", "numpy", "scipy", "mpi4py", "pydantic", "safetensors", "soundfile", "soxr")
 OPTIONAL = ("matplotlib", "scikit-learn", "tensorboard", "tf2onnx", "onnxruntime")

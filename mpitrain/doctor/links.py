@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from mpitrain.comm import Comm, world
 from mpitrain.errors import Failure
-from mpitrain.pulse import pulse
+from mpitrain.job.activity import activity
+from mpitrain.job.comm import Comm, world
 
 LARGE_MESSAGE = 8 * 2**20
 SECONDS_PER_TEST = 0.25
@@ -48,7 +48,7 @@ def measure_links(comm: Comm) -> list[dict[str, Any]]:
     links = []
     for peer in peers(comm.hosts):
         comm.barrier()
-        pulse.beat()
+        activity.beat()
         if comm.rank in (0, peer):
             latency, large = (_one_way_seconds(comm, peer, size) for size in (8, LARGE_MESSAGE))
             if comm.rank == 0:

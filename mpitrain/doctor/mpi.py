@@ -8,8 +8,8 @@ import sys
 from contextlib import suppress
 from typing import Any
 
-from mpitrain import comm as comm_module
 from mpitrain.errors import Failure
+from mpitrain.job import comm as comm_module
 
 TIME_LIMIT = 60
 _PRINT_LIBRARY = (

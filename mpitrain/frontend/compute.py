@@ -10,7 +10,7 @@ from tensorflow import Tensor
 
 from mpitrain.frontend import filters, frames
 from mpitrain.frontend.record import FrontEnd
-from mpitrain.pulse import pulse
+from mpitrain.job.activity import activity
 
 INT16_SCALE = 32768.0
 FLOOR = float(np.finfo(np.float32).eps)
@@ -161,7 +161,7 @@ def feature_blocks(
     analyse, held, dropped, first = analyser(frontend), np.zeros(0, np.float32), 0, 0
 
     def chunk(first: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
-        pulse.beat()
+        activity.beat()
         start, end = frames.samples_needed(frontend, first, stop)
         return analyse(frames.mirrored(held, start - dropped, end - dropped))
 

@@ -13,8 +13,8 @@ import tensorflow as tf
 
 from mpitrain.data.corpus import OUTAGE_SECONDS, POLL_SECONDS, Corpus, UnreadableUtterance
 from mpitrain.errors import InputError
+from mpitrain.job.activity import activity
 from mpitrain.models.layers import Layers
-from mpitrain.pulse import pulse
 
 if TYPE_CHECKING:
     from mpitrain.models.network import Network
@@ -90,7 +90,7 @@ class Embedder:
                         raise
                     self.outage = time.monotonic() >= deadline
                     time.sleep(POLL_SECONDS)
-                    pulse.beat()
+                    activity.beat()
             raise InputError(f"{corpus.path}: the file system is away.")
 
         embeddings, failed = self.embed(lengths, read)
@@ -109,7 +109,7 @@ class Embedder:
                         loaded[chunk] = read(chunk.item, chunk.start, chunk.start + chunk.frames)
                 except InputError as error:
                     failed[chunk.item] = str(error)
-                pulse.beat()
+                activity.beat()
             if loaded:
                 for chunk, embedding in zip(loaded, self._run(list(loaded.values())), strict=True):
                     sums[chunk.item] += embedding * (chunk.frames / lengths[chunk.item])
@@ -133,7 +133,7 @@ class Embedder:
         features = np.zeros((len(matrices), self._padded(int(lengths.max())), bins), np.float32)
         for row, matrix, length in zip(features, matrices, lengths, strict=True):
             row[:length] = matrix if len(matrix) == length else np.resize(matrix, (length, bins))
-        with pulse.long_job():
+        with activity.long_job():
             return self._graph(tf.constant(features), tf.constant(lengths)).numpy()
 
     @cached_property

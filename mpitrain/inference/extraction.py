@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from mpitrain import __version__
-from mpitrain.comm import Comm
+from mpitrain.data.tsv import as_tsv
 from mpitrain.errors import Failure, InputError
 from mpitrain.files import publish, replacing, scratch_folder, write_atomically
 from mpitrain.inference.folder import StoredModel
@@ -29,11 +29,11 @@ from mpitrain.inference.vector_files import (
     stale_names,
     write_vectors,
 )
+from mpitrain.job.activity import activity
+from mpitrain.job.comm import Comm
 from mpitrain.kaldi.tables import read_entries, write_table
 from mpitrain.output import Output
-from mpitrain.pulse import pulse
 from mpitrain.scoring.origin import network_digest
-from mpitrain.tsv import as_tsv
 
 if TYPE_CHECKING:
     from mpitrain.data.corpus import Corpus
@@ -124,7 +124,7 @@ def _save(path: Path, part: Embedded) -> None:
 
 
 def _load(path: Path) -> Embedded | None:
-    pulse.beat()
+    activity.beat()
     try:
         with np.load(path) as file:
             return Embedded(file["spans"], file["vectors"], dict(json.loads(file["failed"].item())))

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from mpitrain.comm import Comm
+from mpitrain.device.runtime import start_tensorflow, start_tensorflow_for_api
 from mpitrain.errors import InputError
 from mpitrain.inference.folder import StoredModel
-from mpitrain.pulse import pulse
-from mpitrain.runtime import start_tensorflow, start_tensorflow_for_api
+from mpitrain.job.activity import activity
+from mpitrain.job.comm import Comm
 
 if TYPE_CHECKING:
     from mpitrain.inference.embedder import Embedder
@@ -25,7 +25,7 @@ def start_embedder(
     from mpitrain.inference.embedder import Embedder
     from mpitrain.models.network import Network
 
-    with comm.together(), pulse.long_job():
+    with comm.together(), activity.long_job():
         network = Network(stored.model, stored.frontend.dim)
         for slot in network.layout.slots:
             if slot.name not in stored.weights or stored.weights[slot.name].shape != tuple(slot.shape):

@@ -9,12 +9,12 @@ import numpy as np
 
 from mpitrain.audio.decode import audio_blocks, resample
 from mpitrain.audio.traits import NARROW, SILENCE, Traits, is_constant
-from mpitrain.comm import Comm
 from mpitrain.errors import InputError
 from mpitrain.frontend.frames import centre
 from mpitrain.inference.folder import read_model
 from mpitrain.inference.inputs import Samples, checked_rate, mono, unpack
 from mpitrain.inference.loading import start_embedder
+from mpitrain.job.comm import Comm
 from mpitrain.scoring.calibration import read_calibration
 from mpitrain.scoring.pairs import all_pairs
 from mpitrain.scoring.system import choose_method

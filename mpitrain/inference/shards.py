@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from mpitrain.audio.traits import SILENCE, is_constant
-from mpitrain.comm import Comm
+from mpitrain.job.comm import Comm
 
 if TYPE_CHECKING:
     from mpitrain.data.corpus import Corpus

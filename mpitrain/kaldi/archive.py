@@ -12,12 +12,12 @@ from typing import NamedTuple
 import numpy as np
 
 from mpitrain.errors import InputError
+from mpitrain.job.activity import activity
 from mpitrain.kaldi.locations import Location, LocationParser, Span, parse_location
 from mpitrain.kaldi.matrices import Header, damaged, read_header, read_rows
 from mpitrain.kaldi.streams import Stream, UnreadableFile, open_file, run_command
 from mpitrain.kaldi.tables import StrPath, read_entries, shorten
 from mpitrain.kaldi.writer import ArchiveWriter
-from mpitrain.pulse import pulse
 
 __all__ = [
     "ArchiveWriter",
@@ -97,7 +97,7 @@ def matrix_shapes(locations: Iterable[Location]) -> np.ndarray:
     opened = _LastOpened()
 
     def shape(location: Location) -> tuple[int, int]:
-        pulse.beat()
+        activity.beat()
         try:
             _, top, bottom, left, right = _window(opened(location), location)
         except (InputError, OSError):
@@ -212,7 +212,7 @@ def _stack(path: StrPath, vectors: Iterator[tuple[int, str, np.ndarray]]) -> tup
         keys.append(key)
         values += vector.data
         dim = len(vector)
-        pulse.beat()
+        activity.beat()
     if not keys:
         raise InputError(f"{path}: the file is empty. Give an .ark or .scp file of vectors.")
     stacked = np.frombuffer(values, np.float32).reshape(len(keys), dim)

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from mpitrain.errors import InputError
+from mpitrain.job.activity import activity
 from mpitrain.kaldi.locations import (
     AudioSource,
     LocationParser,
@@ -20,7 +21,6 @@ from mpitrain.kaldi.locations import (
     parse_recording,
 )
 from mpitrain.kaldi.tables import StrPath, lone_field, one_spelling, read_lines, repeated, shorten, spellings
-from mpitrain.pulse import pulse
 
 TABLES = (
     "utt2spk",
@@ -285,7 +285,7 @@ def _table_lines(path: Path, may_be_empty: bool = False) -> Iterator[tuple[int, 
         raise InputError(f"{path}: the file is empty. Write it again.")
     for line in lines:
         if not line[0] % 4096:
-            pulse.beat()
+            activity.beat()
         yield line
 
 

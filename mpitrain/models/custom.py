@@ -16,7 +16,7 @@ from mpitrain.config.schema import ModelConfig
 from mpitrain.errors import InputError
 from mpitrain.models.layers import Layers
 from mpitrain.models.training_layers import TrainingLayers
-from mpitrain.parameters import STATISTICS_RATE, Slot, Weights
+from mpitrain.optim.parameters import STATISTICS_RATE, Slot, Weights
 
 TRIED_LENGTHS = (*range(1, 33), 48, 64, 100, 200)
 

@@ -11,8 +11,8 @@ import tensorflow as tf
 from tensorflow import Tensor
 from tensorflow.python.util._pywrap_util_port import IsMklEnabled
 
-from mpitrain import processor
-from mpitrain.parameters import Slot
+from mpitrain.device import processor
+from mpitrain.optim.parameters import Slot
 
 NORM_EPSILON = 1e-5
 VARIANCE_FLOOR = 1e-5

@@ -11,7 +11,7 @@ from mpitrain.models import xvector
 from mpitrain.models.ecapa import ecapa
 from mpitrain.models.layers import Layers
 from mpitrain.models.resnet import resnet34
-from mpitrain.parameters import Layout, Slot, Weights
+from mpitrain.optim.parameters import Layout, Slot, Weights
 
 Definition = Callable[[Layers, Tensor, ModelConfig], Tensor]
 

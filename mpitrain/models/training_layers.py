@@ -6,8 +6,9 @@ from typing import Any
 import tensorflow as tf
 from tensorflow import Tensor
 
-from mpitrain.models import convolution, kernels
+from mpitrain.models import kernels
 from mpitrain.models.batch_norm import Exchange, normalise_frames, rectified_moments, row_moments
+from mpitrain.models.cpu import convolution
 from mpitrain.models.layers import NORM_EPSILON, Layers, deviation
 
 

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from mpitrain.config.schema import OptimConfig
-from mpitrain.parameters import STATISTICS_RATE, Chunk
+from mpitrain.optim.parameters import STATISTICS_RATE, Chunk
 
 MOMENTS = {"sgd": ("momentum",), "adamw": ("momentum", "second_moment")}
 ADAM_BETA2, ADAM_EPSILON = 0.999, 1e-8

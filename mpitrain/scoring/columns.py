@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from mpitrain.errors import InputError
+from mpitrain.job.activity import activity
 from mpitrain.kaldi.tables import lines_of, read_blocks
-from mpitrain.pulse import pulse
 
 TITLE_LINES = 10
 """The number of lines that are searched for a header."""
@@ -121,7 +121,7 @@ def _blocks(
         if len(block.lines):
             empty = False
             yield block
-        pulse.beat()
+        activity.beat()
     if empty:
         raise InputError(f"{path}: it holds no trials. Check the command that wrote it.")
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from mpitrain.pulse import pulse
+from mpitrain.job.activity import activity
 from mpitrain.scoring.metrics import Cost, Ranking
 
 log = logging.getLogger(__name__)
@@ -58,7 +58,7 @@ def _bootstrap(
         nontarget_weights *= copies.take(second)
         if target_weights.any() and nontarget_weights.any():
             draws.append(ranking.measure(target_weights, nontarget_weights))
-        pulse.beat()
+        activity.beat()
     return np.array(draws)
 
 

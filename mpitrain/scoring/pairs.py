@@ -9,7 +9,7 @@ from typing import Protocol
 
 import numpy as np
 
-from mpitrain.pulse import pulse
+from mpitrain.job.activity import activity
 
 BLOCK = 2048
 """Rows handled at once, to keep temporary arrays small."""
@@ -74,7 +74,7 @@ def listed_pairs(factors: Factors, enrol: np.ndarray, test: np.ndarray) -> np.nd
         np.einsum(
             "ij,ij->i", left.take(enrol[part], axis=0), right.take(test[part], axis=0), out=scores[part]
         )
-        pulse.beat()
+        activity.beat()
     return scores
 
 
@@ -89,5 +89,5 @@ def top_statistics(rows: np.ndarray, cohort: np.ndarray, top: int) -> tuple[np.n
         scores.partition(-top, axis=1)
         highest = scores[:, -top:].astype(np.float64)
         mean[part], deviation[part] = highest.mean(axis=1), highest.std(axis=1)
-        pulse.beat()
+        activity.beat()
     return mean, deviation

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mpitrain.pulse import pulse
+from mpitrain.job.activity import activity
 from mpitrain.scoring.pairs import Factors
 
 log = logging.getLogger(__name__)
@@ -131,7 +131,7 @@ def train_plda(scatter: Scatter) -> Plda:
         between = back @ ((y - shift).T @ (y - shift) + np.diag(variance.sum(axis=0))) @ back.T / speakers
         error = (n * (u - y)).T @ (u - y) + np.diag((n * variance).sum(axis=0))
         within = (residuals + back @ error @ back.T) / total
-        pulse.beat()
+        activity.beat()
     return Plda(mean, *diagonalise(between, within))
 
 

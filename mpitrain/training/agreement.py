@@ -12,16 +12,16 @@ from typing import Any
 import numpy as np
 
 from mpitrain import __version__
-from mpitrain.comm import Comm
 from mpitrain.config.schema import Config
 from mpitrain.data.bad import Retries
 from mpitrain.data.columns import StoredLocations
 from mpitrain.data.corpus import Corpus
 from mpitrain.errors import InputError
+from mpitrain.job.activity import activity
+from mpitrain.job.comm import Comm
 from mpitrain.kaldi.archive import read_matrix
 from mpitrain.kaldi.datadir import TABLES
-from mpitrain.pulse import pulse
-from mpitrain.training.resume import differences
+from mpitrain.training.run.resume import differences
 
 SAMPLED_UTTERANCES, SAMPLED_FRAMES = 16, 100
 SHOWN = 8
@@ -60,7 +60,7 @@ def _checksum(table: Path) -> str:
         with open(table, "rb") as file:
             while block := file.read(2**24):
                 digest.update(block)
-                pulse.beat()
+                activity.beat()
     except OSError as error:
         return str(error.strerror)
     return f"checksum {digest.hexdigest()[:8]}"
@@ -93,5 +93,5 @@ def require_same_features(comm: Comm, corpus: Corpus) -> None:
         except InputError:
             fact = "unreadable"
         facts[f"{corpus.id(i)!r} in {location.path}"] = fact
-        pulse.beat()
+        activity.beat()
     require_agreement(comm, facts)

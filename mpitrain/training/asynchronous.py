@@ -7,26 +7,26 @@ from pathlib import Path
 
 import numpy as np
 
-from mpitrain.comm import Comm
 from mpitrain.data.bad import BadUtterance
 from mpitrain.data.loader import Loader
 from mpitrain.errors import Failure
+from mpitrain.job.comm import Comm
+from mpitrain.job.stopping import StopRequests
+from mpitrain.job.timers import Timers
+from mpitrain.optim.parameters import Layout, Weights
 from mpitrain.optim.rules import frozen_groups
-from mpitrain.parallel.asynchronous.dispatcher import Dispatcher, SeededDispatcher
-from mpitrain.parallel.asynchronous.gradients import Gradients
-from mpitrain.parallel.asynchronous.remote import RemoteWorkers, Worker
-from mpitrain.parallel.asynchronous.replay import ReplayDispatcher
-from mpitrain.parallel.asynchronous.server import Job, Server
-from mpitrain.parallel.asynchronous.simulated import SimulatedWorkers, require_memory
-from mpitrain.parallel.blocks import Blocks
-from mpitrain.parameters import Layout, Weights
-from mpitrain.timers import Timers
+from mpitrain.strategies.asynchronous.dispatcher import Dispatcher, SeededDispatcher
+from mpitrain.strategies.asynchronous.gradients import Gradients
+from mpitrain.strategies.asynchronous.remote import RemoteWorkers, Worker
+from mpitrain.strategies.asynchronous.replay import ReplayDispatcher
+from mpitrain.strategies.asynchronous.server import Job, Server
+from mpitrain.strategies.asynchronous.simulated import SimulatedWorkers, require_memory
+from mpitrain.strategies.blocks import Blocks
 from mpitrain.training.cluster import Cluster, compare_weights
-from mpitrain.training.folder import RunFolder
 from mpitrain.training.result import write_result
+from mpitrain.training.run.folder import RunFolder
 from mpitrain.training.server_loop import ServerLoop, ServerState
 from mpitrain.training.setup import Setup
-from mpitrain.training.stopping import StopRequests
 from mpitrain.training.synchronous import describe
 from mpitrain.training.timing_log import TimingLog
 

@@ -5,15 +5,15 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from mpitrain.comm import Comm
 from mpitrain.config.load import load_config
 from mpitrain.config.schema import Config
+from mpitrain.device.runtime import start_tensorflow
 from mpitrain.errors import InputError
-from mpitrain.parallel.watchdog import Watchdog
-from mpitrain.runtime import start_tensorflow
-from mpitrain.training.checkpoints import Checkpoint, Checkpoints
-from mpitrain.training.run_dir import load_run_config
-from mpitrain.training.state import RunState
+from mpitrain.job.comm import Comm
+from mpitrain.job.watchdog import Watchdog
+from mpitrain.training.run.checkpoints import Checkpoint, Checkpoints
+from mpitrain.training.run.claim import load_run_config
+from mpitrain.training.run.state import RunState
 
 if TYPE_CHECKING:
     from mpitrain.training.dev_check import DevResult
@@ -76,8 +76,8 @@ def check(
         start_tensorflow(comm, config.parallel.threads, not trained.model.is_custom)
         from mpitrain.data.corpus import open_corpus
         from mpitrain.frontend.record import FrontEnd
+        from mpitrain.heads.objective import BaseSystem
         from mpitrain.inference.embedder import Embedder
-        from mpitrain.losses.objective import BaseSystem
         from mpitrain.models.network import Network
         from mpitrain.scoring.dplda import BaseScorer
         from mpitrain.scoring.embeddings import read_embeddings

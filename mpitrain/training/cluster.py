@@ -6,15 +6,15 @@ from pathlib import Path
 
 import numpy as np
 
-from mpitrain.comm import Comm
 from mpitrain.config.schema import Config
 from mpitrain.errors import InputError
-from mpitrain.parallel.asynchronous.replay import RecordedStep, read_steps
-from mpitrain.parallel.asynchronous.rules import DPLDA_SCALE
-from mpitrain.parameters import Weights
-from mpitrain.training import resume
-from mpitrain.training.checkpoints import Checkpoints
-from mpitrain.training.state import RunState
+from mpitrain.job.comm import Comm
+from mpitrain.optim.parameters import Weights
+from mpitrain.strategies.asynchronous.replay import RecordedStep, read_steps
+from mpitrain.strategies.asynchronous.rules import DPLDA_SCALE
+from mpitrain.training.run import resume
+from mpitrain.training.run.checkpoints import Checkpoints
+from mpitrain.training.run.state import RunState
 
 log = logging.getLogger(__name__)
 

@@ -12,15 +12,15 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from mpitrain.comm import Comm
 from mpitrain.config.schema import LossConfig
 from mpitrain.data.corpus import Corpus
 from mpitrain.errors import InputError
+from mpitrain.heads import dplda, multiclass
+from mpitrain.heads.objective import BaseSystem
 from mpitrain.inference.embedder import Embedder
-from mpitrain.losses import dplda, multiclass
-from mpitrain.losses.objective import BaseSystem
-from mpitrain.parameters import Weights
-from mpitrain.pulse import pulse
+from mpitrain.job.activity import activity
+from mpitrain.job.comm import Comm
+from mpitrain.optim.parameters import Weights
 from mpitrain.scoring.dplda import Dplda
 from mpitrain.scoring.metrics import eer_from_histograms
 from mpitrain.scoring.pairs import unit
@@ -136,7 +136,7 @@ class DevCheck:
             scores = multiclass.logits(config, layer, tf.constant(embeddings[rows]))
             losses = multiclass.losses(config, scores, tf.constant(labels[rows]), tf.zeros([])).numpy()
             sums.append([math.fsum(losses.tolist()), int((np.argmax(scores, 1) == labels[rows]).sum())])
-            pulse.beat()
+            activity.beat()
         loss, correct = zip(*(pair for part in comm.collect(sums) for pair in part), strict=True)
         return math.fsum(loss) / len(known), sum(correct) / len(known)
 
@@ -166,7 +166,7 @@ class DevCheck:
                 total += 2 * float(losses.numpy().sum(dtype=np.float64))  # Prices are those of ordered pairs.
                 bins = np.clip(np.arcsinh(scores) * BINS_A_UNIT + BINS // 2, 0, BINS - 1).astype(np.int64)
                 histograms += np.bincount(bins + BINS * is_target, minlength=2 * BINS)
-                pulse.beat()
+                activity.beat()
             sums.append(total)
         nontargets, targets = np.split(comm.sum_over_ranks(histograms), 2)
         loss = math.fsum(total for part in comm.collect(sums) for total in part)

@@ -5,19 +5,19 @@ from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
 
-from mpitrain.comm import Comm
 from mpitrain.data.loader import Batch, Loader
 from mpitrain.errors import Failure
-from mpitrain.importance.sampler import Sampler
-from mpitrain.importance.scorers import Scorers, serve
-from mpitrain.importance.sweep import Sweep
-from mpitrain.parameters import Weights
-from mpitrain.timers import Timers
-from mpitrain.training.folder import RunFolder
+from mpitrain.job.comm import Comm
+from mpitrain.job.stopping import StopRequests
+from mpitrain.job.timers import Timers
+from mpitrain.optim.parameters import Weights
+from mpitrain.strategies.importance.sampler import Sampler
+from mpitrain.strategies.importance.scorers import Scorers, serve
+from mpitrain.strategies.importance.sweep import Sweep
 from mpitrain.training.loop import Loop, Work
 from mpitrain.training.result import write_result
+from mpitrain.training.run.folder import RunFolder
 from mpitrain.training.setup import Setup
-from mpitrain.training.stopping import StopRequests
 from mpitrain.training.synchronous import describe, start_strategy
 from mpitrain.training.timing_log import TimingLog
 

@@ -8,19 +8,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mpitrain.comm import Comm
 from mpitrain.data.bad import BadList, BadUtterance
 from mpitrain.data.loader import OUTAGE, Batch
 from mpitrain.errors import Failure, InputError, Stopped
+from mpitrain.job.activity import activity
+from mpitrain.job.comm import Comm
+from mpitrain.job.stopping import StopRequests
+from mpitrain.job.timers import Timers
 from mpitrain.optim import schedules
-from mpitrain.parallel.strategy import Outcome, Strategy
-from mpitrain.parameters import Weights
-from mpitrain.pulse import pulse
-from mpitrain.timers import Timers
-from mpitrain.training.folder import RunFolder
+from mpitrain.optim.parameters import Weights
+from mpitrain.strategies.strategy import Outcome, Strategy
 from mpitrain.training.progress import Progress
+from mpitrain.training.run.folder import RunFolder
 from mpitrain.training.setup import Setup
-from mpitrain.training.stopping import StopRequests
 from mpitrain.training.timing_log import TimingLog
 
 log = logging.getLogger(__name__)
@@ -84,7 +84,7 @@ class Loop:
         timers.begin_step(step, compiles)
         with timers("step"), ExitStack() as stack:
             if compiles:
-                stack.enter_context(pulse.long_job())
+                stack.enter_context(activity.long_job())
             outcome, stop, utterances, metrics = self._work(batches, step, rate, margin)
         self._progressed |= outcome.finite
         self._require_progress(stop)

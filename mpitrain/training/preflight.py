@@ -10,8 +10,8 @@ from mpitrain.frontend.record import FrontEnd
 from mpitrain.inference.folder import StoredModel
 from mpitrain.kaldi.datadir import read_data_dir
 from mpitrain.models.network import Network
+from mpitrain.optim.parameters import Layout
 from mpitrain.optim.rules import frozen_groups
-from mpitrain.parameters import Layout
 from mpitrain.scoring.backend import read_backend
 from mpitrain.scoring.dplda import head_from_backend
 from mpitrain.scoring.embeddings import read_embeddings

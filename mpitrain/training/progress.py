@@ -14,8 +14,8 @@ from typing import Self
 from rich import progress as rich_progress
 from rich.console import Console
 
-from mpitrain.ending import ending
 from mpitrain.errors import Failure
+from mpitrain.job.ending import ending
 
 log = logging.getLogger(__name__)
 

@@ -4,13 +4,13 @@ import logging
 
 import numpy as np
 
-from mpitrain.comm import Comm
 from mpitrain.errors import InputError
 from mpitrain.inference.folder import StoredModel, write_model
-from mpitrain.parameters import Weights
-from mpitrain.training.checkpoints import Checkpoints
+from mpitrain.job.comm import Comm
+from mpitrain.optim.parameters import Weights
 from mpitrain.training.dev_check import embed_on_ranks
-from mpitrain.training.folder import RunFolder
+from mpitrain.training.run.checkpoints import Checkpoints
+from mpitrain.training.run.folder import RunFolder
 from mpitrain.training.setup import Setup, share_arrays
 
 log = logging.getLogger(__name__)

@@ -9,12 +9,12 @@ import numpy as np
 
 from mpitrain.data.bad import BadUtterance
 from mpitrain.data.loader import Batch
-from mpitrain.parallel.asynchronous.replay import ReplayDispatcher
-from mpitrain.parallel.asynchronous.rules import default_rate
-from mpitrain.parallel.asynchronous.server import Server
-from mpitrain.parallel.asynchronous.simulated import SimulatedWorkers
-from mpitrain.parallel.strategy import Outcome
-from mpitrain.parameters import Weights
+from mpitrain.optim.parameters import Weights
+from mpitrain.strategies.asynchronous.replay import ReplayDispatcher
+from mpitrain.strategies.asynchronous.rules import default_rate
+from mpitrain.strategies.asynchronous.server import Server
+from mpitrain.strategies.asynchronous.simulated import SimulatedWorkers
+from mpitrain.strategies.strategy import Outcome
 from mpitrain.training.loop import Loop, Work
 
 log = logging.getLogger(__name__)

@@ -7,27 +7,28 @@ from dataclasses import asdict, dataclass, replace
 
 import numpy as np
 
-from mpitrain.comm import Comm
 from mpitrain.config.schema import Config
 from mpitrain.data.corpus import Corpus, open_corpus
 from mpitrain.data.plan import Planner
+from mpitrain.device.runtime import has_fast_bfloat16
 from mpitrain.errors import InputError
 from mpitrain.frontend.record import FrontEnd
+from mpitrain.heads.objective import BaseSystem, Objective, head_slots
 from mpitrain.inference.embedder import Embedder
 from mpitrain.inference.folder import StoredModel
-from mpitrain.losses.objective import BaseSystem, Objective, head_slots
+from mpitrain.job.activity import activity
+from mpitrain.job.comm import Comm
 from mpitrain.models.network import Network
+from mpitrain.optim.parameters import Layout, Weights
 from mpitrain.optim.rules import frozen_groups
-from mpitrain.parameters import Layout, Weights
-from mpitrain.pulse import pulse
-from mpitrain.runtime import has_fast_bfloat16
 from mpitrain.scoring.dplda import BaseScorer
 from mpitrain.scoring.embeddings import read_embeddings
-from mpitrain.training import agreement, preflight, resume
+from mpitrain.training import agreement, preflight
 from mpitrain.training.dev_check import DevCheck
 from mpitrain.training.piggyback import vectors_for
+from mpitrain.training.run import resume
+from mpitrain.training.run.state import RunState
 from mpitrain.training.start import ANCHOR, starting_arrays
-from mpitrain.training.state import RunState
 
 log = logging.getLogger(__name__)
 
@@ -107,7 +108,7 @@ def set_up(
     pinned = init.frontend if init else None
     if earlier and resuming and config.train.init:
         pinned = FrontEnd.from_json(earlier.frontend, config.run_dir)
-    with comm.together(), pulse.long_job():
+    with comm.together(), activity.long_job():
         if comm.rank == 0 and not resuming:
             preflight.check_inputs(config, init)
     started = earlier.digests if earlier and resuming else {}
@@ -127,7 +128,7 @@ def set_up(
         if config.data.dev
         else None
     )
-    with comm.together(), pulse.long_job():
+    with comm.together(), activity.long_job():
         network = Network(config.model, corpus.frontend.dim)
         planner = Planner(corpus, config, network.context)
         paths = config.data.base_vectors
@@ -152,7 +153,7 @@ def set_up(
         schedule_steps=config.optim.schedule_steps or steps,
     )  # fmt: skip
     state = _state(earlier, config, steps, now)
-    with comm.together(), pulse.long_job():
+    with comm.together(), activity.long_job():
         if comm.rank == 0 and not resuming:
             arrays = starting_arrays(config, network, classes, init)
             if vectors is not None:

@@ -6,11 +6,11 @@ import numpy as np
 
 from mpitrain.config.schema import Config
 from mpitrain.errors import InputError
+from mpitrain.heads import dplda, multiclass
+from mpitrain.heads.objective import head_slots
 from mpitrain.inference.folder import StoredModel
-from mpitrain.losses import dplda, multiclass
-from mpitrain.losses.objective import head_slots
 from mpitrain.models.network import Network
-from mpitrain.parameters import Weights
+from mpitrain.optim.parameters import Weights
 from mpitrain.scoring.dplda import head_from_backend
 
 log = logging.getLogger(__name__)

@@ -7,20 +7,20 @@ from contextlib import closing
 
 import tensorflow as tf
 
-from mpitrain.comm import Comm
 from mpitrain.data.loader import Loader
+from mpitrain.job.comm import Comm
+from mpitrain.job.stopping import StopRequests
+from mpitrain.job.timers import Timers
+from mpitrain.optim.parameters import Weights
 from mpitrain.optim.rules import frozen_groups
-from mpitrain.parallel.blocks import Blocks
-from mpitrain.parallel.root import Root
-from mpitrain.parallel.sharded import Sharded
-from mpitrain.parallel.strategy import Strategy, TrainedState
-from mpitrain.parameters import Weights
-from mpitrain.timers import Timers
-from mpitrain.training.folder import RunFolder
+from mpitrain.strategies.blocks import Blocks
+from mpitrain.strategies.root import Root
+from mpitrain.strategies.sharded import Sharded
+from mpitrain.strategies.strategy import Strategy, TrainedState
 from mpitrain.training.loop import Loop
 from mpitrain.training.result import write_result
+from mpitrain.training.run.folder import RunFolder
 from mpitrain.training.setup import Setup
-from mpitrain.training.stopping import StopRequests
 from mpitrain.training.timing_log import TimingLog
 
 log = logging.getLogger(__name__)

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mpitrain.comm import Comm
+from mpitrain.job.comm import Comm
+from mpitrain.job.timers import Timers
 from mpitrain.report.timing import format_timing, save_timing
-from mpitrain.timers import Timers
 
 log = logging.getLogger(__name__)
 

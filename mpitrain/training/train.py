@@ -4,19 +4,20 @@ import logging
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from mpitrain.comm import Comm
 from mpitrain.config.schema import Config
+from mpitrain.device.runtime import default_threads, start_tensorflow
 from mpitrain.errors import InputError
 from mpitrain.inference.folder import StoredModel, read_model
-from mpitrain.parallel.watchdog import Watchdog
-from mpitrain.parameters import Weights
-from mpitrain.pulse import pulse
-from mpitrain.runtime import default_threads, start_tensorflow
-from mpitrain.training import agreement, averaging, resume
+from mpitrain.job.activity import activity
+from mpitrain.job.comm import Comm
+from mpitrain.job.stopping import StopRequests
+from mpitrain.job.watchdog import Watchdog
+from mpitrain.optim.parameters import Weights
+from mpitrain.training import agreement
 from mpitrain.training.cluster import find_cluster
-from mpitrain.training.folder import RunFolder
-from mpitrain.training.state import RunState
-from mpitrain.training.stopping import StopRequests
+from mpitrain.training.run import averaging, resume
+from mpitrain.training.run.folder import RunFolder
+from mpitrain.training.run.state import RunState
 
 log = logging.getLogger(__name__)
 
@@ -85,7 +86,7 @@ def train(config: Config, comm: Comm, simulated: bool = False) -> None:
                 "keeping this run's %d threads a rank, on fewer cores. parallel.threads changes it.", threads
             )
         start_tensorflow(comm, threads, not config.model.is_custom)
-        with pulse.long_job():
+        with activity.long_job():
             from mpitrain.training.asynchronous import train_asynchronously
             from mpitrain.training.importance import train_by_importance
             from mpitrain.training.setup import set_up

@@ -20,15 +20,15 @@ from typing import NamedTuple
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from mpitrain.cli.job import run_job
 from mpitrain.config.schema import Config
 from mpitrain.errors import InputError
-from mpitrain.parallel.asynchronous.dispatcher import SeededDispatcher
-from mpitrain.parallel.asynchronous.server import Job, Server
-from mpitrain.parallel.asynchronous.simulated import SimulatedWorkers, require_memory
-from mpitrain.parameters import Layout, Slot
+from mpitrain.job.command import run_job
+from mpitrain.job.timers import Timers
+from mpitrain.optim.parameters import Layout, Slot
 from mpitrain.report.tables import align
-from mpitrain.timers import Timers
+from mpitrain.strategies.asynchronous.dispatcher import SeededDispatcher
+from mpitrain.strategies.asynchronous.server import Job, Server
+from mpitrain.strategies.asynchronous.simulated import SimulatedWorkers, require_memory
 
 PAPER_RATES = {"sasgd": 0.04, "fasgd": 0.005}
 BATCHES = (1, 128), (4, 32), (8, 16), (32, 4)

@@ -11,12 +11,12 @@ import time
 from typing import Any
 
 from mpitrain.cli.main import main
-from mpitrain.comm import Comm
+from mpitrain.job.comm import Comm
 from mpitrain.training import train
 
 
 def pace(seconds: float) -> None:
-    from mpitrain.parallel.blocks import Blocks
+    from mpitrain.strategies.blocks import Blocks
 
     embed, backward, ends = Blocks.embed, Blocks.backward, [0.0]
 

@@ -20,16 +20,16 @@ from pathlib import Path
 
 import numpy as np
 
-from mpitrain.cli.child import output_of, python_command
-from mpitrain.cli.job import run_job
-from mpitrain.comm import Comm
 from mpitrain.config.load import load_config
 from mpitrain.config.schema import Config
-from mpitrain.data.memory import format_size
-from mpitrain.parallel.asynchronous.dispatcher import duration
-from mpitrain.parallel.asynchronous.rules import DPLDA_SCALE, RULES, default_rate
+from mpitrain.device.memory import format_size
+from mpitrain.job.child import output_of, python_command
+from mpitrain.job.comm import Comm
+from mpitrain.job.command import run_job
 from mpitrain.report.runs import Run, read_runs
 from mpitrain.report.tables import align
+from mpitrain.strategies.asynchronous.dispatcher import duration
+from mpitrain.strategies.asynchronous.rules import DPLDA_SCALE, RULES, default_rate
 from mpitrain.training.train import train
 
 SECONDS, SLOWDOWN = 0.04, 5

@@ -9,8 +9,8 @@ import numpy as np
 
 from mpitrain.config.sampling import SamplingConfig
 from mpitrain.config.schema import BatchConfig
-from mpitrain.importance.draw import Drawer
-from mpitrain.importance.proposal import rates_for
+from mpitrain.strategies.importance.draw import Drawer
+from mpitrain.strategies.importance.proposal import rates_for
 
 CASES = (128, None), (1024, None), (128, 2), (512, 2), (1024, 2)
 """batch.size and batch.per_speaker. Batches of speakers also get the weights of all their pairs."""

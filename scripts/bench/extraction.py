@@ -16,12 +16,12 @@ from statistics import median
 import numpy as np
 
 from mpitrain.cli.main import parse
-from mpitrain.comm import Comm
 from mpitrain.config.schema import BUILT_IN_NETWORKS, DataConfig, LossConfig, ModelConfig
 from mpitrain.data.corpus import open_corpus
+from mpitrain.device.runtime import start_tensorflow
 from mpitrain.frontend.record import FrontEnd
 from mpitrain.inference.folder import StoredModel, write_model
-from mpitrain.runtime import start_tensorflow
+from mpitrain.job.comm import Comm
 
 HERE = Path(__file__).resolve().parent
 

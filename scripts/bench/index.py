@@ -13,12 +13,12 @@ from pathlib import Path
 
 import numpy as np
 
-from mpitrain.cli.child import python_command
+from mpitrain.job.child import python_command
 from mpitrain.kaldi.archive import ArchiveWriter
 
 OPEN = """
 import re, sys, time
-from mpitrain.comm import world
+from mpitrain.job.comm import world
 from mpitrain.config.load import load_config
 from mpitrain.data.corpus import open_corpus
 from mpitrain.data.plan import Planner

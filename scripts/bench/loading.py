@@ -16,7 +16,7 @@ from pathlib import Path
 import kaldi_native_io as native
 
 from mpitrain.audio.synth import write_corpus
-from mpitrain.cli.child import mpitrain, mpitrain_command
+from mpitrain.job.child import mpitrain, mpitrain_command
 
 SPEEDS = ["augment.speeds=[0.9,1.1]"]
 

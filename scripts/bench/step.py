@@ -17,11 +17,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mpitrain.audio.synth import write_corpus
-from mpitrain.cli.child import mpitrain, output_of
-from mpitrain.comm import Comm
 from mpitrain.config.load import load_config
+from mpitrain.device.runtime import has_fast_bfloat16, start_tensorflow
+from mpitrain.job.child import mpitrain, output_of
+from mpitrain.job.comm import Comm
 from mpitrain.report.timing import load_timing
-from mpitrain.runtime import has_fast_bfloat16, start_tensorflow
 
 HERE = Path(__file__).parent
 PEER_PYTHON = HERE.parent.parent / ".venv-peer/bin/python"

@@ -10,7 +10,7 @@ from statistics import fmean
 from matplotlib.figure import Figure
 from runs import parser, print_table, train
 
-from mpitrain.cli.child import mpitrain
+from mpitrain.job.child import mpitrain
 from mpitrain.report.runs import Run, read_runs
 from mpitrain.report.sections.sampling import KINDS, late_saving
 

@@ -7,13 +7,13 @@ import numpy as np
 from runs import parser, print_table, train
 from scipy.stats import spearmanr
 
-from mpitrain.comm import Comm
 from mpitrain.config.load import load_config
 from mpitrain.data.corpus import open_corpus
 from mpitrain.data.plan import Planner
-from mpitrain.importance.proposal import rates_for, variances
+from mpitrain.device.runtime import start_tensorflow
 from mpitrain.inference.folder import read_model
-from mpitrain.runtime import start_tensorflow
+from mpitrain.job.comm import Comm
+from mpitrain.strategies.importance.proposal import rates_for, variances
 
 SCORES = {"all layers": ("all", 1), "last layers": ("last", 1), "all layers, another crop": ("all", 2)}
 """The layers, and the step that chooses the crops. The first is the truth."""
@@ -22,8 +22,8 @@ SCORES = {"all layers": ("all", 1), "last layers": ("last", 1), "all layers, ano
 def compare(run: Path) -> list[list[float]]:
     """For each score: its rank correlation, how much less variance it gives, and its CPU milliseconds."""
     from mpitrain.data.loader import Loader
-    from mpitrain.importance.sweep import Sweep
     from mpitrain.models.network import Network
+    from mpitrain.strategies.importance.sweep import Sweep
 
     config = load_config(run / "config.yaml")
     corpus = open_corpus(config.data.train, config.data, Comm(), features=config.features)

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 from runs import parser, print_table, train
 
-from mpitrain.cli.child import mpitrain
-from mpitrain.datasets.subset import write_subset
+from mpitrain.data.tools.subset import write_subset
+from mpitrain.job.child import mpitrain
 from mpitrain.kaldi.tables import read_entries
 
 

@@ -8,8 +8,8 @@ import pytest
 import tensorflow as tf
 from safetensors.numpy import load_file
 
-from mpitrain.comm import Comm
 from mpitrain.config.load import load_config
+from mpitrain.job.comm import Comm
 from mpitrain.training.train import train
 from tests.launch import ROOT
 

@@ -5,9 +5,9 @@ import json
 import sys
 from pathlib import Path
 
-from mpitrain.comm import even_ranges, world
+from mpitrain.device.runtime import start_tensorflow
 from mpitrain.errors import InputError
-from mpitrain.runtime import start_tensorflow
+from mpitrain.job.comm import even_ranges, world
 from tests.data import sets
 
 AUGMENT = {"speeds": [0.9], **{name: {"probability": 0.4} for name in ("reverb", "noise", "babble")}}

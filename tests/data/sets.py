@@ -3,10 +3,10 @@
 import numpy as np
 import soundfile
 
-from mpitrain.comm import Comm
 from mpitrain.config.schema import Config
 from mpitrain.data.corpus import open_corpus
 from mpitrain.data.plan import Planner
+from mpitrain.job.comm import Comm
 from mpitrain.kaldi.archive import ArchiveWriter
 
 

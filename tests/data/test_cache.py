@@ -3,9 +3,9 @@ import signal
 import numpy as np
 import pytest
 
-from mpitrain.comm import Comm
 from mpitrain.data.cache import cached
 from mpitrain.errors import InputError
+from mpitrain.job.comm import Comm
 from tests.launch import python
 
 

@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 
 from mpitrain.audio.decode import audio_blocks, read_audio
-from mpitrain.comm import Comm
 from mpitrain.data import bad, computed
 from mpitrain.errors import InputError
 from mpitrain.frontend.compute import raw_features
 from mpitrain.frontend.record import FrontEnd
+from mpitrain.job.comm import Comm
 from mpitrain.kaldi.archive import ArchiveWriter
 from mpitrain.kaldi.datadir import read_data_dir
 from mpitrain.kaldi.streams import UnreadableFile

@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 import soundfile
 
-from mpitrain.comm import Comm
 from mpitrain.config.features import FeaturesConfig
 from mpitrain.data import index
 from mpitrain.data.corpus import open_corpus
 from mpitrain.errors import InputError
 from mpitrain.frontend.compute import utterance_features
 from mpitrain.frontend.record import FrontEnd
+from mpitrain.job.comm import Comm
 from tests.data import sets
 from tests.frontend.test_compute import plain_sliding
 from tests.launch import SHARED, needs_shared

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import soundfile
 
-from mpitrain.comm import Comm
 from mpitrain.data.corpus import open_corpus
 from mpitrain.data.index import Request, open_index
 from mpitrain.frontend.record import FrontEnd
+from mpitrain.job.comm import Comm
 from tests.audio.test_codecs import variable_mp3, written
 from tests.data import sets
 

@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
 
-from mpitrain.comm import Comm
 from mpitrain.config.features import FeaturesConfig
 from mpitrain.data.corpus import open_corpus
 from mpitrain.data.feature_dir import write_feature_dir
 from mpitrain.errors import InputError
 from mpitrain.frontend.record import FrontEnd
+from mpitrain.job.comm import Comm
 from mpitrain.kaldi.tables import read_table
 from tests.data import sets
 from tests.data.test_corpus import for_model

@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from mpitrain.comm import even_ranges
-from mpitrain.data import bad, corpus, memory, residency
+from mpitrain.data import bad, corpus, residency
+from mpitrain.device import memory
 from mpitrain.errors import InputError
+from mpitrain.job.comm import even_ranges
 from tests.data import sets
 
 MODES = ["stream", "host", "device"]

@@ -3,7 +3,7 @@ import os
 
 import numpy as np
 
-from mpitrain.comm import Comm
+from mpitrain.job.comm import Comm
 from tests.data import on_ranks, sets
 from tests.launch import python
 

@@ -4,16 +4,16 @@ import sys
 
 import numpy as np
 
-from mpitrain.comm import Comm
 from mpitrain.config.schema import ModelConfig
-from mpitrain.runtime import start_tensorflow
+from mpitrain.device.runtime import start_tensorflow
+from mpitrain.job.comm import Comm
 
 
 def results():
     import tensorflow as tf
 
     from mpitrain.inference.embedder import Embedder
-    from mpitrain.models import convolution
+    from mpitrain.models.cpu import convolution
     from mpitrain.models.forward import TrainingPass
     from mpitrain.models.network import Network
 

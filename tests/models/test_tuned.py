@@ -5,8 +5,9 @@ import pytest
 import tensorflow as tf
 
 from mpitrain.config.schema import ModelConfig
-from mpitrain.models import convolution, kernels
+from mpitrain.models import kernels
 from mpitrain.models.batch_norm import Exchange
+from mpitrain.models.cpu import convolution
 from mpitrain.models.forward import TrainingPass
 from mpitrain.models.network import Network
 from mpitrain.models.training_layers import TrainingLayers

@@ -35,7 +35,7 @@ def test_built_in_networks_use_tuned_convolutions_and_give_the_usual_results(tmp
 def test_a_users_network_trains_without_onednn(tmp_path):
     data = sets.stored(tmp_path / "train", sets.matrices(speakers=4, dim=8))
     settings = {"run_dir": "run", "data.train": str(data), "batch.size": 4, "batch.frames": 20}
-    settings |= {"model.name": "tests.importance.test_norms:keras_network", "train.steps": 1}
+    settings |= {"model.name": "tests.strategies.importance.test_norms:keras_network", "train.steps": 1}
     (tmp_path / "config.yaml").write_text(json.dumps(settings))
     assert not convolutions(mpitrain("train", "config.yaml", cwd=tmp_path, env=AVX2).stdout)
     assert (tmp_path / "run/done").exists()

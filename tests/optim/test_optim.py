@@ -4,7 +4,7 @@ import pytest
 
 from mpitrain.config.schema import MulticlassConfig, OptimConfig
 from mpitrain.optim import rules, schedules
-from mpitrain.parameters import CHUNK, Layout, Slot
+from mpitrain.optim.parameters import CHUNK, Layout, Slot
 
 
 @pytest.mark.parametrize(

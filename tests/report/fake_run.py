@@ -2,9 +2,9 @@
 
 from unittest import mock
 
-from mpitrain import timers as timers_module
-from mpitrain.pulse import pulse
-from mpitrain.timers import Timers
+from mpitrain.job import timers as timers_module
+from mpitrain.job.activity import activity
+from mpitrain.job.timers import Timers
 
 FACTS = {
     "strategy": "root",
@@ -34,7 +34,7 @@ class Clock:
     def spend(self, work=0.0, waiting=0.0, cpu=None):
         self.wall += work + waiting
         self.cpu += work if cpu is None else cpu
-        pulse.waited += waiting
+        activity.waited += waiting
 
 
 def snapshot(stages, steps=10, warm_up=1, between=None, role="trainer", epoch=1_700_000_000.0):

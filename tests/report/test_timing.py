@@ -5,12 +5,12 @@ from pytest import approx
 
 from mpitrain.config.keys import all_keys
 from mpitrain.errors import InputError
+from mpitrain.job.timers import Timers
 from mpitrain.report.bottleneck import find_bottleneck
 from mpitrain.report.measured import Timing
 from mpitrain.report.tables import as_json, as_text
 from mpitrain.report.timing import format_timing, load_timing, save_timing
 from mpitrain.report.trace import chrome_trace
-from mpitrain.timers import Timers
 from tests.launch import mpitrain, python
 from tests.report.fake_run import FACTS, snapshot, two_ranks
 
@@ -144,9 +144,9 @@ def test_the_trace_has_a_row_a_rank_with_the_last_steps_nested():
 
 RANKS_SCRIPT = """
 import sys, time
-from mpitrain.comm import world
+from mpitrain.job.comm import world
 from mpitrain.report.timing import save_timing
-from mpitrain.timers import Timers
+from mpitrain.job.timers import Timers
 comm, timers = world(), Timers()
 for step in range(1, 4):
     timers.begin_step(step, warm_up=step == 1)

@@ -7,11 +7,12 @@ import threading
 import time
 from pathlib import Path
 
-from mpitrain import launcher
 from mpitrain.cli.main import main
-from mpitrain.pulse import pulse
-from mpitrain.timers import Timers
-from mpitrain.training import agreement, checkpoints, stopping, train
+from mpitrain.job import launcher, stopping
+from mpitrain.job.activity import activity
+from mpitrain.job.timers import Timers
+from mpitrain.training import agreement, train
+from mpitrain.training.run import checkpoints
 
 TIMEOUT = 10
 """For the tests of stalls. Loading TensorFlow holds up the heartbeat for seconds on a busy machine."""
@@ -72,18 +73,18 @@ def in_loader(change):
 def slow_down(seconds):
     """Make the first step compute, and the first dev check read, for so long."""
     from mpitrain.data.corpus import Corpus
-    from mpitrain.parallel.blocks import Blocks
+    from mpitrain.strategies.blocks import Blocks
 
     def compile_slowly(*_):
         end = time.monotonic() + seconds
-        while pulse.step == 1 and time.monotonic() < end:
+        while activity.step == 1 and time.monotonic() < end:
             sum(range(10**6))
             time.sleep(0.05)
 
     pauses = [seconds / 8] * 8
 
     def read_slowly(*_):
-        if pulse.stage == "check" and pauses and threading.current_thread().name != "loader":
+        if activity.stage == "check" and pauses and threading.current_thread().name != "loader":
             time.sleep(pauses.pop())
 
     before(Blocks, "embed", compile_slowly)

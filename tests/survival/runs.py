@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from mpitrain.config.load import load_config
-from mpitrain.training.checkpoints import Checkpoints
+from mpitrain.training.run.checkpoints import Checkpoints
 from tests.launch import start
 from tests.launchers import MPICH
 
@@ -31,7 +31,7 @@ def train(folder, *overrides, ranks=None, fault=None, launcher=MPICH):
 
 def train_here(folder, *overrides):
     """Train in this process, which saves importing TensorFlow again."""
-    from mpitrain.comm import Comm
+    from mpitrain.job.comm import Comm
     from mpitrain.training.train import train
 
     train(load_config(folder / "config.yaml", [f"run_dir={folder / 'run'}", *overrides]), Comm())

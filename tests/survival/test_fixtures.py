@@ -8,7 +8,7 @@ import pytest
 
 import mpitrain
 from mpitrain.inference import folder as model_folder
-from mpitrain.training import checkpoints
+from mpitrain.training.run import checkpoints
 from tests.launch import ROOT
 from tests.survival.runs import metrics, train_here
 

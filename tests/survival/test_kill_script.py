@@ -4,7 +4,7 @@ import runpy
 
 import pytest
 
-from mpitrain.training.checkpoints import Checkpoint, Checkpoints
+from mpitrain.training.run.checkpoints import Checkpoint, Checkpoints
 from tests.launch import ROOT, python
 
 SCRIPT = ROOT / "scripts/kill_test.py"

@@ -12,8 +12,8 @@ import pytest
 
 from mpitrain.errors import Failure, InputError, Stopped
 from mpitrain.inference.folder import read_model
-from mpitrain.training import checkpoints
-from mpitrain.training.checkpoints import Checkpoints
+from mpitrain.training.run import checkpoints
+from mpitrain.training.run.checkpoints import Checkpoints
 from tests.launch import BIN, finish, start
 from tests.launchers import HAS_OPEN_MPI, MPICH, OPEN_MPI, needs_namespaces, the_error
 from tests.survival.runs import STEPS, arrays, assert_same_run, files, metrics, steps_saved, train, train_here

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from mpitrain.comm import Comm
 from mpitrain.config.load import load_config
 from mpitrain.inference.folder import read_model
+from mpitrain.job.comm import Comm
 from mpitrain.training import check as checking
 from mpitrain.training import train as training
 

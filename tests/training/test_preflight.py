@@ -10,7 +10,7 @@ from mpitrain.config.load import load_config
 from mpitrain.config.schema import ModelConfig
 from mpitrain.errors import InputError
 from mpitrain.models.network import Network
-from mpitrain.parameters import Layout, Slot
+from mpitrain.optim.parameters import Layout, Slot
 from mpitrain.training.preflight import warn_of_settings
 from tests.training.running import train
 

@@ -7,8 +7,8 @@ from contextlib import suppress
 
 import pytest
 
-from mpitrain.cli.job import run_job
 from mpitrain.errors import InputError
+from mpitrain.job.command import run_job
 from mpitrain.training import progress as progress_module
 from mpitrain.training.progress import Progress, log_to_file
 from tests.launch import ROOT
@@ -51,7 +51,7 @@ def test_the_log_file_grows_over_jobs_and_holds_the_error(tmp_path, logged):
 SCRIPT = """
 import logging, sys
 from mpitrain.training.progress import Progress, log_to_file
-from mpitrain.cli.job import run_job
+from mpitrain.job.command import run_job
 log = logging.getLogger("mpitrain")
 def train():
     with log_to_file(sys.argv[1]):

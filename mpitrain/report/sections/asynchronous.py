@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from mpitrain.data.memory import format_size
+from mpitrain.device.memory import format_size
 from mpitrain.report.charts import chart
 from mpitrain.report.markup import Html, figure, grid, join, legend, note, swatch, table
 from mpitrain.report.runs import Run, Series

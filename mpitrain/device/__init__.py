@@ -1,0 +1,1 @@
+"""Starting TensorFlow; the processor, the GPUs and their memory."""

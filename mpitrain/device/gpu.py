@@ -1,0 +1,63 @@
+"""Give each rank one NVIDIA GPU. NVML describes the cards without starting CUDA or TensorFlow."""
+
+import os
+from contextlib import suppress
+from typing import NamedTuple
+
+import pynvml
+
+from mpitrain.job.comm import Comm
+
+VISIBLE = "CUDA_VISIBLE_DEVICES"
+
+
+class Card(NamedTuple):
+    uuid: str
+    """Tells cards apart. An index does not: under `srun --gpus-per-task=1` every rank has a "GPU 0"."""
+    entry: str
+    """How CUDA_VISIBLE_DEVICES names it."""
+
+
+def visible_cards() -> list[Card]:
+    """The cards that CUDA would show this process. Empty without NVIDIA's driver."""
+    uuids = []
+    with suppress(pynvml.NVMLError):
+        pynvml.nvmlInit()
+        for index in range(pynvml.nvmlDeviceGetCount()):
+            with suppress(pynvml.NVMLError):  # A card that this job may not use is counted too.
+                uuids.append(pynvml.nvmlDeviceGetUUID(pynvml.nvmlDeviceGetHandleByIndex(index)))
+    if VISIBLE not in os.environ or not uuids:
+        return [Card(uuid, uuid) for uuid in uuids]
+    cards = []
+    for entry in map(str.strip, os.environ[VISIBLE].split(",")):
+        if entry.isdecimal():
+            matches = uuids[int(entry) : int(entry) + 1]
+        elif entry.startswith("MIG-"):
+            matches = [entry]
+        else:
+            matches = [uuid for uuid in uuids if entry and uuid.startswith(entry)]
+        if len(matches) != 1:
+            break  # CUDA ignores an invalid entry and all that follow it.
+        cards.append(Card(matches[0], entry))
+    return cards
+
+
+def show_only_own_card(local_rank: int) -> None:
+    """Call it before TensorFlow is imported. With more ranks than cards, ranks share them in turn."""
+    if cards := visible_cards():
+        os.environ[VISIBLE] = cards[local_rank % len(cards)].entry
+
+
+def own_uuid(local_rank: int) -> str | None:
+    cards = visible_cards()
+    return cards[local_rank % len(cards)].uuid if cards else None
+
+
+def free_memory(comm: Comm) -> float | None:
+    """This rank's share of its card's free bytes, or None if NVML cannot tell. Collective."""
+    uuid = own_uuid(comm.local_rank)
+    sharing = comm.collect(uuid).count(uuid)
+    if uuid is not None:
+        with suppress(pynvml.NVMLError):
+            return pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByUUID(uuid)).free / sharing
+    return None

@@ -1,0 +1,126 @@
+"""Start TensorFlow quietly, with this rank's share of the machine."""
+
+import importlib
+import logging
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from mpitrain.device import gpu, processor
+from mpitrain.job.activity import activity
+from mpitrain.job.comm import Comm
+from mpitrain.job.ending import ending
+
+log = logging.getLogger(__name__)
+
+
+def cpu_quota() -> float:
+    """The cores that the cgroup allows, in version 2 or 1."""
+    root = Path("/sys/fs/cgroup")
+    for names in ["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]:
+        with suppress(OSError, ValueError):
+            quota, period = map(int, " ".join((root / name).read_text() for name in names).split())
+            if quota > 0:
+                return quota / period
+    return float("inf")
+
+
+def default_threads(comm: Comm) -> int:
+    """The cores of this rank's affinity mask, divided among the ranks that share them. Collective."""
+    mine = set(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
+    masks = comm.collect(sorted(mine))
+    sharing = sum(
+        host == comm.hosts[comm.rank] and not mine.isdisjoint(mask)
+        for host, mask in zip(comm.hosts, masks, strict=True)
+    )
+    return max(1, int(min(len(mine) / sharing, cpu_quota() / comm.local_size)))
+
+
+@contextmanager
+def _quiet_stderr() -> Iterator[None]:
+    """Hold back what native code writes to standard error, unless the block fails."""
+    sys.stderr.flush()
+    original = os.dup(2)
+    with tempfile.TemporaryFile() as held:
+        os.dup2(held.fileno(), 2)
+        try:
+            yield
+        except BaseException:
+            held.seek(0)
+            os.write(original, held.read())
+            raise
+        finally:
+            os.dup2(original, 2)
+            os.close(original)
+
+
+def _import_tensorflow() -> Any:
+    """Without Keras, which TensorFlow loads only if it can. That saves 2 s and 130 MiB per rank, and Keras
+    can still be imported later."""
+    eager = "keras.src.optimizers"
+    sys.modules[eager] = None  # type: ignore[assignment]
+    try:
+        return importlib.import_module("tensorflow")
+    finally:
+        del sys.modules[eager]
+
+
+def _configure_gpu(tf: Any, local_rank: int) -> None:
+    """Several are still visible if NVML is missing, or if the MPI library started CUDA first."""
+    if devices := tf.config.list_physical_devices("GPU"):
+        device = devices[local_rank % len(devices)]
+        tf.config.set_visible_devices(device, "GPU")
+        tf.config.experimental.set_memory_growth(device, True)
+
+
+def start_tensorflow(comm: Comm, threads: int | None = None, built_in: bool = False) -> int:
+    """Import and set up TensorFlow, unless the calling program already uses it. Returns the threads.
+
+    `built_in`: only built-in networks will run in this process. Without AVX-512, only they avoid oneDNN's
+    slow convolution (see `layers.conv2d`), so oneDNN is turned off for other networks.
+    """
+    threads = threads or default_threads(comm)
+    if "tensorflow" in sys.modules:
+        return threads
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1" if built_in or not processor.lacks_avx512() else "0")
+    with activity.long_job(), _quiet_stderr():
+        from threadpoolctl import threadpool_limits
+
+        gpu.show_only_own_card(comm.local_rank)
+        tf = _import_tensorflow()
+        threadpool_limits(threads, user_api="blas")
+        tf.get_logger().setLevel(logging.ERROR)
+        tf.config.threading.set_intra_op_parallelism_threads(threads)
+        tf.config.threading.set_inter_op_parallelism_threads(1)
+        _configure_gpu(tf, comm.local_rank)
+        tf.config.list_logical_devices()
+    return threads
+
+
+def start_tensorflow_for_api(is_custom: bool) -> None:
+    """For `Model`. Inside another program, TensorFlow's settings are that program's and stay untouched."""
+    if ending.is_command:
+        start_tensorflow(Comm())
+    elif is_custom and processor.lacks_avx512():
+        from tensorflow.python.util._pywrap_util_port import IsMklEnabled
+
+        if IsMklEnabled():
+            log.warning(
+                "Without AVX-512, oneDNN can make a Keras network's convolutions very slow. "
+                "Set TF_ENABLE_ONEDNN_OPTS=0 before TensorFlow is imported."
+            )
+
+
+def has_fast_bfloat16() -> bool:
+    """Whether this rank's device multiplies bfloat16 in hardware. Emulation is slower than float32."""
+    import tensorflow as tf
+
+    if gpus := tf.config.get_visible_devices("GPU"):
+        details = tf.config.experimental.get_device_details(gpus[0])
+        return bool(details.get("compute_capability", (0, 0)) >= (8, 0))
+    return processor.multiplies_bfloat16()

@@ -1,0 +1,244 @@
+"""The ranks of a job. No other module imports mpi4py, and this one only under a launcher.
+
+Arrays travel as buffers and everything else as JSON. Every call waits by polling, so that a rank with
+nothing to do leaves its core to those that work.
+
+MPI may read a non-blocking call's arguments until it completes. In mpi4py 4.1 the request keeps them alive,
+except for `Iallreduce`, whose buffers the caller must hold, and `Iallgatherv`, which cannot be used at all:
+it frees its own copy of the counts on return.
+"""
+
+import functools
+import json
+import os
+import socket
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from mpitrain.errors import Failure, InputError, Stopped
+from mpitrain.job import launcher
+from mpitrain.job.activity import activity
+
+MPI: Any = None
+Request = Any
+
+SPIN_SECONDS = 0.002
+LONGEST_SLEEP = 0.002
+HEADER_TAG, TEXT_TAG = 1001, 1002
+
+
+def even_ranges(count: int, parts: int) -> list[range]:
+    """Cut range(count) into consecutive parts that differ by one at most. The last are the longest,
+    because rank 0 has other work too."""
+    return [range(count * part // parts, count * (part + 1) // parts) for part in range(parts)]
+
+
+def _bytes(array: np.ndarray) -> np.ndarray:
+    if not array.flags.c_contiguous:
+        raise ValueError("MPI needs a contiguous array")
+    return array.reshape(-1).view(np.uint8)
+
+
+class Comm:
+    """A communicator. Without an argument, one rank that needs no MPI library."""
+
+    def __init__(self, mpi: Any = None) -> None:
+        self._mpi = mpi
+        self.rank: int = mpi.Get_rank() if mpi else 0
+        self.size: int = mpi.Get_size() if mpi else 1
+        self._machine = mpi.Split_type(MPI.COMM_TYPE_SHARED, key=self.rank) if mpi else None
+        self.local_rank: int = self._machine.Get_rank() if self._machine else 0
+        self.local_size: int = self._machine.Get_size() if self._machine else 1
+        self._windows: list[Any] = []
+        self.hosts: list[str] = self.collect(socket.gethostname())
+
+    def wait(self, requests: Sequence[Request], *, for_arrival: bool = False) -> None:
+        """Complete requests. Time spent `for_arrival` of other ranks is booked as waiting, not as work."""
+        start = time.perf_counter()
+        activity.waiting = True
+        try:
+            while requests and not MPI.Request.Testall(requests):
+                waited = time.perf_counter() - start
+                # A transfer advances only while both ends poll, so it sleeps only after a second.
+                if waited > (SPIN_SECONDS if for_arrival else 1.0):
+                    time.sleep(min(waited / 50, LONGEST_SLEEP))
+                else:
+                    os.sched_yield()
+        finally:
+            activity.beat()
+            activity.waiting = False
+        if for_arrival:
+            activity.waited += time.perf_counter() - start
+
+    def barrier(self) -> None:
+        if self.size > 1:
+            self.wait([self._mpi.Ibarrier()], for_arrival=True)
+
+    def broadcast(self, array: np.ndarray, root: int = 0) -> None:
+        """Overwrite `array` with the root's."""
+        if self.size > 1:
+            self.barrier()
+            self.wait([self._mpi.Ibcast(_bytes(array), root)])
+
+    def sum_over_ranks(self, array: np.ndarray) -> np.ndarray:
+        """The sum of a small array, the same on every rank and in every run on this many ranks."""
+        if self.size == 1:
+            return array
+        own, total = np.ascontiguousarray(array), np.empty(array.shape, array.dtype)
+        self.wait([self._mpi.Iallreduce(own, total)], for_arrival=True)
+        return total
+
+    def gather_rows(self, rows: np.ndarray, counts: Sequence[int]) -> np.ndarray:
+        """Every rank's rows, in rank order, on rank 0. The others get no rows."""
+        if self.size == 1:
+            return rows
+        whole = np.empty((0 if self.rank else sum(counts), *rows.shape[1:]), rows.dtype)
+        self.barrier()
+        target = None if self.rank else self._parts(whole, counts)
+        self.wait([self._mpi.Igatherv(np.ascontiguousarray(rows), target)])
+        return whole
+
+    def allgather_rows(self, rows: np.ndarray, counts: Sequence[int]) -> np.ndarray:
+        if self.size == 1:
+            return rows
+        whole = np.empty((sum(counts), *rows.shape[1:]), rows.dtype)
+        start = sum(counts[: self.rank])
+        whole[start : start + len(rows)] = rows
+        self.fill_in(whole, counts)
+        return whole
+
+    def fill_in(self, whole: np.ndarray, counts: Sequence[int]) -> None:
+        """All-gather in place: each rank holds its own rows of `whole`, and receives all the others."""
+        if self.size == 1:
+            return
+        self.barrier()
+        if len(set(counts)) == 1:
+            self.wait([self._mpi.Iallgather(MPI.IN_PLACE, whole)])
+        else:
+            parts = enumerate(np.split(whole, np.cumsum(counts)[:-1]))
+            self.wait([self._mpi.Ibcast(_bytes(part), rank) for rank, part in parts if part.size])
+
+    def scatter_rows(self, whole: np.ndarray, counts: Sequence[int]) -> np.ndarray:
+        """This rank's rows of rank 0's array. Elsewhere `whole` gives only the type and a row's shape."""
+        if self.size == 1:
+            return whole
+        rows = np.empty((counts[self.rank], *whole.shape[1:]), whole.dtype)
+        self.barrier()
+        source = None if self.rank else self._parts(np.ascontiguousarray(whole), counts)
+        self.wait([self._mpi.Iscatterv(source, rows)])
+        return rows
+
+    @staticmethod
+    def _parts(whole: np.ndarray, counts: Sequence[int]) -> list[Any]:
+        row = int(np.prod(whole.shape[1:]))
+        return [whole, [count * row for count in counts]]
+
+    def start_send(self, array: np.ndarray, to: int, tag: int = 0) -> Request:
+        return self._mpi.Isend(_bytes(array), to, tag)
+
+    def start_receive(self, array: np.ndarray, source: int, tag: int = 0) -> Request:
+        return self._mpi.Irecv(_bytes(array), source, tag)
+
+    def send(self, value: Any, to: int) -> None:
+        """A JSON value, for that rank's `receive`."""
+        text = np.frombuffer(json.dumps(value).encode(), np.uint8)
+        header = np.array([self.rank, len(text)], np.int64)
+        parts = (header, HEADER_TAG), (text, TEXT_TAG)
+        self.wait([self.start_send(part, to, tag) for part, tag in parts], for_arrival=True)
+
+    def receive(self, source: int | None = None) -> tuple[int, Any]:
+        """The sender's rank and the next value from `source`, or from any rank."""
+        header, source = np.empty(2, np.int64), MPI.ANY_SOURCE if source is None else source
+        self.wait([self.start_receive(header, source, HEADER_TAG)], for_arrival=True)
+        sender, length = header.tolist()
+        text = np.empty(length, np.uint8)
+        self.wait([self.start_receive(text, sender, TEXT_TAG)])
+        return sender, json.loads(text.tobytes())
+
+    @staticmethod
+    def done(request: Request) -> bool:
+        """Whether a transfer has ended. Never waits."""
+        return bool(request.Test())
+
+    def collect(self, value: Any) -> list[Any]:
+        """Every rank's JSON value, on every rank."""
+        return self._values(value, self.allgather_rows)
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's JSON value, on rank 0. The others get an empty list."""
+        return self._values(value, self.gather_rows)
+
+    def _values(self, value: Any, move: Callable[[np.ndarray, Sequence[int]], np.ndarray]) -> list[Any]:
+        text = json.dumps(value).encode()
+        lengths = self.allgather_rows(np.array([len(text)]), [1] * self.size).tolist()
+        whole = move(np.frombuffer(text, np.uint8), lengths)
+        return [json.loads(part.tobytes()) for part in np.split(whole, np.cumsum(lengths)[:-1]) if len(part)]
+
+    def share(self, value: Any) -> Any:
+        """Rank 0's JSON value, on every rank."""
+        return self.collect(None if self.rank else value)[0]
+
+    def split(self, colour: int) -> "Comm":
+        """The ranks that give the same colour."""
+        if self.size == 1:
+            return self
+        self.barrier()
+        return Comm(self._mpi.Split(colour, self.rank))
+
+    def shared_array(self, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+        """An uninitialised array that the ranks of one machine share, for the life of the process."""
+        if self._machine is None or self.local_size == 1:
+            return np.empty(shape, dtype)
+        size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+        self.wait([self._machine.Ibarrier()], for_arrival=True)
+        window = MPI.Win.Allocate_shared(0 if self.local_rank else max(size, 1), 1, comm=self._machine)
+        self._windows.append(window)
+        return np.ndarray(shape, dtype, window.Shared_query(0)[0])
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """If the block fails on any rank, raise that failure on all. The block must not communicate."""
+        mine = None
+        try:
+            yield
+        except Failure as failure:
+            mine = [failure.exit_status, str(failure)]
+        failed = [(rank, outcome) for rank, outcome in enumerate(self.collect(mine)) if outcome]
+        if failed:
+            rank, (status, message) = failed[0]
+            if rank:
+                message += f" (Seen by rank {rank} on {self.hosts[rank]}, and not by rank 0.)"
+            kinds = {kind.exit_status: kind for kind in (Failure, InputError, Stopped)}
+            raise kinds[status](message, everywhere=True)
+
+    def abort(self, status: int) -> None:
+        """End every rank of the job."""
+        if self.size > 1:
+            self._mpi.Abort(status)
+
+
+@functools.cache
+def world() -> Comm:
+    """All ranks that the launcher started."""
+    global MPI
+    if launcher.launch() is None:
+        return Comm()
+    launcher.check_before_init()
+    import mpi4py
+
+    # Batch norm communicates from a TensorFlow thread, while the main thread waits for it.
+    mpi4py.rc.thread_level = "serialized"
+    from mpi4py import MPI
+
+    launcher.check_after_init(MPI.COMM_WORLD.Get_size())
+    if MPI.Query_thread() < MPI.THREAD_SERIALIZED:
+        raise Failure(
+            "this MPI library allows calls from the main thread only. "
+            "Use a build with MPI_THREAD_SERIALIZED, such as the mpich wheel."
+        )
+    return Comm(MPI.COMM_WORLD)

@@ -1,0 +1,1 @@
+"""Convolutions that are tuned for CPUs."""

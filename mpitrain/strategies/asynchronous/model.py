@@ -1,0 +1,84 @@
+"""The server's parameters, and what an update does to them."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from mpitrain.config.schema import Config
+from mpitrain.optim.parameters import STATISTICS_RATE, Layout, Weights
+from mpitrain.optim.rules import clipping_factor, squared_norms
+from mpitrain.strategies.asynchronous import rules
+
+MAGNITUDE = "magnitude/all"
+
+
+class Gradient(NamedTuple):
+    values: np.ndarray
+    clock: int
+    """Of the parameters at which it was computed."""
+    norm: float
+    """Not finite, if any element is not."""
+
+
+class ServerModel:
+    """An update replaces `values` and never writes to it, so any number of workers can share a version."""
+
+    def __init__(self, config: Config, layout: Layout) -> None:
+        self.layout, self._optim = layout, config.optim
+        self._rule, self._scales = rules.RULES[config.parallel.strategy], dict(config.optim.lr_scale)
+        self._has_costs = bool(config.server.fetch_cost or config.server.push_cost)
+        self._keeps_magnitude = self._has_costs or self._rule is rules.fasgd
+        self._moving = [
+            chunk
+            for chunk in layout.chunks
+            if chunk.slot.kind == "trained" and self._scales[chunk.slot.group]
+        ]
+        self.values = np.zeros(layout.size, np.float32)
+        self._magnitude = np.zeros(layout.size if self._keeps_magnitude else 0, np.float32)
+        self.mean_magnitude = 0.0
+
+    def gradient(self, values: np.ndarray, clock: int) -> Gradient:
+        return Gradient(values, clock, math.sqrt(sum(squared_norms(self._optim, self.layout.chunks, values))))
+
+    def update(self, gradients: Sequence[Gradient], clock: int, rate: float) -> None:
+        """Each gradient is clipped and given the weight decay, and then goes through the rule."""
+        optim, new = self._optim, self.values.copy()
+        factors = [clipping_factor(optim, gradient.norm) for gradient in gradients]
+        # An overflow shows in the next gradients, where the guard against non-finite steps takes over.
+        with np.errstate(over="ignore", invalid="ignore"):
+            for slot, start, stop in self.layout.chunks:
+                if not (scale := self._scales[slot.group]):
+                    continue
+                old, x, m = self.values[start:stop], new[start:stop], self._magnitude[start:stop]
+                for gradient, factor in zip(gradients, factors, strict=True):
+                    g = gradient.values[start:stop]
+                    if slot.kind == "statistic":
+                        x += STATISTICS_RATE / len(gradients) * (g - old)
+                        continue
+                    if factor != 1:
+                        g = factor * g
+                    if slot.decays and optim.weight_decay:
+                        g = g + optim.weight_decay * old
+                    if self._keeps_magnitude:
+                        m[:] = rules.magnitude(m, g)
+                    x -= rate * scale / len(gradients) * self._rule(g, clock - gradient.clock, m)
+        self.values = new
+        self._measure()
+
+    def _measure(self) -> None:
+        if self._has_costs:
+            count = sum(stop - start for _, start, stop in self._moving)
+            self.mean_magnitude = float(self._magnitude.sum()) / max(count, 1)
+
+    def weights(self) -> Weights:
+        return self.layout.unpack(self.values)
+
+    def arrays(self) -> Weights:
+        return self.weights() | ({MAGNITUDE: self._magnitude} if self._keeps_magnitude else {})
+
+    def load(self, arrays: Mapping[str, np.ndarray]) -> None:
+        self.values = self.layout.pack(arrays)
+        self._magnitude[:] = arrays.get(MAGNITUDE, 0)
+        self._measure()

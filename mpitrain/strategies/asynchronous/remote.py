@@ -1,0 +1,139 @@
+"""Workers on real ranks: both ends of their conversation with the server. Worker w is rank w + 1.
+
+    server                              worker
+    work: a job [and the parameters] →
+                                     ←  the losses, bad utterances, a reason to stop
+    [push]                           →
+                                     ←  [the gradient]
+
+A worker that has reported also obeys `report`, which gathers the timers, and `end`.
+"""
+
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from mpitrain.data.bad import BadUtterance
+from mpitrain.data.loader import Batch, Loader
+from mpitrain.data.plan import Planner
+from mpitrain.job.comm import Comm
+from mpitrain.job.timers import Timers
+from mpitrain.strategies.asynchronous.gradients import Gradients
+from mpitrain.strategies.asynchronous.server import Job
+
+
+class RemoteWorkers:
+    """The server's end."""
+
+    def __init__(self, comm: Comm, timers: Timers, size: int, problems: list[BadUtterance]) -> None:
+        """Gradients have `size` elements. The bad utterances that workers meet are added to `problems`."""
+        self._comm, self._timers, self._size, self._problems = comm, timers, size, problems
+        self._working = 0
+        self._arrived: deque[int] = deque()
+        self._losses: dict[int, list[float]] = {}
+        self.stop: str | None = None
+        """Why some worker was asked to stop."""
+
+    def _listen(self) -> None:
+        rank, (losses, problems, stop) = self._comm.receive()
+        self._working -= 1
+        self._arrived.append(rank - 1)
+        self._losses[rank - 1] = losses
+        self._problems += [BadUtterance(*problem) for problem in problems]
+        self.stop = self.stop or stop
+
+    def _settle(self) -> None:
+        while self._working:
+            self._listen()
+
+    def tell_all(self, order: str) -> None:
+        """Waits until every worker listens. Their results stay in line."""
+        self._settle()
+        for rank in range(1, self._comm.size):
+            self._comm.send({"do": order}, rank)
+
+    def reset(self, count: int) -> None:
+        self._settle()
+        self._arrived.clear()
+
+    def start(self, job: Job, values: np.ndarray | None) -> None:
+        comm = self._comm
+        with self._timers("send"):
+            comm.send({"do": "work", "job": job, "fetch": values is not None}, job.worker + 1)
+            if values is not None:
+                comm.wait([comm.start_send(values, job.worker + 1)])
+        self._working += 1
+
+    def next_done(self) -> int:
+        if not self._arrived:
+            with self._timers("receive"):
+                self._listen()
+        return self._arrived.popleft()
+
+    def result(self, job: Job, push: bool) -> tuple[list[float], np.ndarray | None]:
+        comm, gradient = self._comm, None
+        if push:
+            with self._timers("receive"):
+                gradient = np.empty(self._size, np.float32)
+                comm.send({"do": "push"}, job.worker + 1)
+                comm.wait([comm.start_receive(gradient, job.worker + 1)])
+        return self._losses[job.worker], gradient
+
+
+@dataclass
+class Worker:
+    """A worker's end. For its timers, a step is one gradient."""
+
+    comm: Comm
+    timers: Timers
+    planner: Planner
+    loader: Loader
+    gradients: Gradients
+    values: np.ndarray
+    reason_to_stop: Callable[[], str | None]
+    report_timing: Callable[[], None]
+
+    def run(self) -> None:
+        order, turn = self._next_order(), None
+        while order["do"] == "work":
+            job = Job(*order["job"])
+            if job.turn - 1 != turn:
+                self.loader.close()
+                batches = self._batches(job)
+            turn = job.turn
+            self.timers.begin_step(
+                job.clock + 1, self.gradients.compiles(self.planner.plan(turn, job.worker))
+            )
+            with self.timers("step"):
+                order = self._work(job, order["fetch"], batches)
+
+    def _batches(self, job: Job) -> Iterator[Batch]:
+        plans = (self.planner.plan(turn, job.worker) for turn in itertools.count(job.turn))
+        return self.loader.batches(plans, self.gradients.rows)
+
+    def _work(self, job: Job, fetch: bool, batches: Iterator[Batch]) -> dict[str, Any]:
+        """Returns the order that follows."""
+        comm, timers = self.comm, self.timers
+        if fetch:
+            with timers("fetch"):
+                comm.wait([comm.start_receive(self.values, 0)])
+        with timers("batch"):
+            batch = next(batches)
+        losses, gradient = self.gradients.compute(batch, self.values, job.margin)
+        with timers("push"):
+            comm.send([losses, batch.problems, self.reason_to_stop()], 0)
+            order = self._next_order()
+            if order["do"] != "push":
+                return order
+            comm.wait([comm.start_send(gradient, 0)])
+        with timers("fetch"):
+            return self._next_order()
+
+    def _next_order(self) -> dict[str, Any]:
+        while (order := self.comm.receive(0)[1])["do"] == "report":
+            self.report_timing()
+        return order

@@ -1,0 +1,85 @@
+"""One rank's part of a synchronous step: its blocks of rows through the network, and back."""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+import numpy as np
+
+from mpitrain.config.schema import BatchConfig
+from mpitrain.data.loader import Batch
+from mpitrain.job.activity import activity
+from mpitrain.job.comm import Comm, even_ranges
+from mpitrain.job.timers import Timers
+from mpitrain.models.forward import Backward, TrainingPass
+from mpitrain.models.network import Network
+from mpitrain.strategies.tree import Partials, Tree
+
+
+class Blocks:
+    """A block is a group, with batch-norm statistics of its own, or without batch.group a rank's slice."""
+
+    def __init__(
+        self,
+        comm: Comm,
+        timers: Timers,
+        config: BatchConfig,
+        network: Network,
+        features: Callable[[Any], Any],
+        precision: str,
+        frozen: Collection[str],
+    ) -> None:
+        self._comm, self._timers, self._size, self._dim = comm, timers, config.size, network.dim
+        self.spans = even_ranges(config.size, config.size // config.group if config.group else comm.size)
+        """The rows of each block."""
+        self.tree = Tree(comm, len(self.spans))
+        self.own = self.tree.owned[comm.rank]
+        self.counts = [sum(len(self.spans[block]) for block in owned) for owned in self.tree.owned]
+        """The rows of each rank."""
+        first = sum(self.counts[: comm.rank])
+        self.rows = range(first, first + self.counts[comm.rank])
+        # A rank without rows must still join batch norm's sums. It embeds a row, and adds zeros for it.
+        self._stands_in = bool(self.own) and not self.rows
+        self.rows_to_load = range(1) if self._stands_in else self.rows
+        shared = comm.size > 1 and not config.group
+        self._pass = TrainingPass(network, features, precision, frozen, self._add_up if shared else None)
+        self._kept: dict[int, Backward] = {}
+
+    def _add_up(self, values: np.ndarray) -> np.ndarray:
+        with self._timers("norm_sync"):
+            return self._comm.sum_over_ranks(np.zeros_like(values) if self._stands_in else values)
+
+    def _local(self, block: int) -> slice:
+        span = self.spans[block]
+        return (
+            slice(0, 1)
+            if self._stands_in
+            else slice(span.start - self.rows.start, span.stop - self.rows.start)
+        )
+
+    def _forward(self, batch: Batch, block: int) -> tuple[np.ndarray, Backward]:
+        activity.beat()
+        plan, local = batch.plan, self._local(block)
+        weights = plan.weights[self.rows_to_load][local] if plan.weighted else None
+        payload = tuple(part[local] for part in batch.payload)
+        return self._pass.forward(payload, weights, key=plan.step * self._size + self.spans[block].start)
+
+    def embed(self, batch: Batch, network: np.ndarray) -> np.ndarray:
+        """Only the last block's activations are kept, so memory is that of one block."""
+        embeddings = np.empty((len(self.rows_to_load), self._dim), np.float32)
+        self._pass.use(network)
+        for block in self.own:
+            self._kept.clear()
+            embeddings[self._local(block)], self._kept[block] = self._forward(batch, block)
+        return embeddings[: len(self.rows)]
+
+    def backward(self, batch: Batch, slopes: np.ndarray) -> Partials:
+        """From the gradient of this rank's embeddings to its part of the network's."""
+
+        def gradient(block: int) -> np.ndarray:
+            backward = self._kept.pop(block, None) or self._forward(batch, block)[1]
+            activity.beat()
+            if self._stands_in:
+                return np.zeros_like(backward(np.zeros((1, self._dim), np.float32), 0.0))
+            return backward(slopes[self._local(block)], len(self.spans[block]) / self._size)
+
+        return self.tree.add_own(gradient)

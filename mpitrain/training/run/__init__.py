@@ -1,0 +1,1 @@
+"""The run directory: checkpoints, lease and logs."""

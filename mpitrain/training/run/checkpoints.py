@@ -1,0 +1,204 @@
+"""Checkpoints that are whole or absent, and that show any later damage.
+
+    checkpoints/<step>/arrays.safetensors
+    checkpoints/<step>/state.json           format, step, state, and the checksums of both files
+
+A checkpoint is written under a hidden name, synced, and then renamed. Only rank 0 writes.
+"""
+
+import errno
+import hashlib
+import json
+import logging
+import os
+import re
+import shutil
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+from mpitrain.errors import Failure, InputError
+from mpitrain.files import publish, sync_folder
+from mpitrain.job.activity import activity
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+ARRAYS, STATE = "arrays.safetensors", "state.json"
+_NAME = re.compile(r"(0|[1-9][0-9]*)(\.replaced)?")
+_LEFTOVER = re.compile(r"\.[0-9]+\.(partial|removed)")
+_CHUNK = 16 << 20
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    step: int
+    arrays: dict[str, np.ndarray]
+    state: dict[str, Any]
+
+
+class DamagedCheckpoint(InputError):
+    """A checkpoint's files are not those that were written."""
+
+
+def _record_checksum(record: dict[str, Any]) -> str:
+    """Of the meaning, not the text, so that a copy which changes line ends or indentation still opens."""
+    content = {key: value for key, value in record.items() if key != "sha256"}
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+
+
+def _write_synced(path: Path, content: bytes) -> None:
+    view = memoryview(content)
+    with open(path, "wb") as file:
+        for start in range(0, len(view), _CHUNK):
+            file.write(view[start : start + _CHUNK])
+            activity.beat()
+        file.flush()
+        os.fsync(file.fileno())
+    activity.beat()
+
+
+class Checkpoints:
+    """The checkpoints of a run directory. Only `save` changes anything on disk."""
+
+    def __init__(self, run_dir: Path, keep: int) -> None:
+        self.folder = Path(run_dir, "checkpoints")
+        self.keep = keep
+        self._damaged: set[int] = set()
+
+    def steps(self) -> list[int]:
+        """The steps that have a checkpoint, in order."""
+        names = os.listdir(self.folder) if self.folder.is_dir() else []
+        return sorted({int(match[1]) for name in names if (match := _NAME.fullmatch(name))})
+
+    def path(self, step: int) -> Path:
+        # A folder cannot be renamed over another, so saving a step twice has a moment with only the old one.
+        path, replaced = self.folder / str(step), self.folder / f"{step}.replaced"
+        return replaced if not path.exists() and replaced.exists() else path
+
+    def save(self, checkpoint: Checkpoint, protect: Collection[int] = ()) -> None:
+        """Write a checkpoint, then remove all but the last `keep` and the steps in `protect`."""
+        arrays = safetensors.numpy.save(
+            {name: np.asarray(array, order="C") for name, array in checkpoint.arrays.items()}
+        )
+        record = {
+            "format": FORMAT,
+            "step": int(checkpoint.step),
+            "state": json.loads(json.dumps(checkpoint.state)),  # As it will be read: keys become text.
+            "arrays_sha256": hashlib.sha256(arrays).hexdigest(),
+        }
+        record["sha256"] = _record_checksum(record)
+        partial = self.folder / f".{checkpoint.step}.partial"
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            self._remove_leftovers()
+            partial.mkdir()
+            _write_synced(partial / ARRAYS, arrays)
+            _write_synced(partial / STATE, json.dumps(record, indent=1).encode() + b"\n")
+            self._put_in_place(partial, checkpoint.step)
+        except OSError as error:
+            shutil.rmtree(partial, ignore_errors=True)
+            raise self._write_failure(error, checkpoint.step, len(arrays)) from error
+        self._prune(checkpoint.step, protect)
+
+    def _write_failure(self, error: OSError, step: int, size: int) -> Failure:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        fix = f"Free at least {size / 2**20 + 0.5:.0f} MiB" if full else "Remove the cause"
+        whole = [earlier for earlier in self.steps() if earlier not in self._damaged]
+        outcome = f"goes on from step {whole[-1]}, whose checkpoint is whole" if whole else "starts again"
+        return Failure(
+            f"{self.folder / str(step)}: the checkpoint could not be written: {error.strerror or error}.\n"
+            f"{fix}; the same command then {outcome}."
+        )
+
+    def _put_in_place(self, partial: Path, step: int) -> None:
+        for damaged in sorted(self._damaged & set(self.steps())):
+            aside = self.folder / f"{damaged}.damaged"
+            shutil.rmtree(aside, ignore_errors=True)
+            self.path(damaged).rename(aside)
+        self._damaged.clear()
+        path, replaced = self.folder / str(step), self.folder / f"{step}.replaced"
+        if path.exists():
+            path.rename(replaced)
+        publish(partial, path)
+        sync_folder(self.folder.parent)
+
+    def _remove_leftovers(self) -> None:
+        """Remove what a killed job was writing or removing."""
+        for path in list(self.folder.iterdir()):
+            replaced = path.suffix == ".replaced" and path.stem.isdecimal() and path.with_suffix("").exists()
+            if replaced or _LEFTOVER.fullmatch(path.name):
+                shutil.rmtree(path, ignore_errors=True)
+
+    def _prune(self, newest: int, protect: Collection[int]) -> None:
+        earlier = [step for step in self.steps() if step <= newest]
+        for step in earlier[: -max(self.keep, 1)]:
+            if step not in protect:
+                # Renamed first, so that a half-removed checkpoint is never taken for a damaged one.
+                self.path(step).rename(self.folder / f".{step}.removed")
+        self._remove_leftovers()
+
+    def load(self, step: int) -> Checkpoint:
+        path = self.path(step)
+        if not path.exists():
+            known = ", ".join(map(str, self.steps())) or "none"
+            raise InputError(f"{path}: there is no such checkpoint. Steps that have one: {known}.")
+        record = self._read_record(path, step)
+        arrays = self._read(path, ARRAYS)
+        if hashlib.sha256(arrays).hexdigest() != record["arrays_sha256"]:
+            raise DamagedCheckpoint(f"{path}: damaged: {ARRAYS} does not match its checksum.")
+        return Checkpoint(step, safetensors.numpy.load(arrays), record["state"])
+
+    @staticmethod
+    def _read(path: Path, name: str) -> bytes:
+        try:
+            return (path / name).read_bytes()
+        except (FileNotFoundError, NotADirectoryError):
+            raise DamagedCheckpoint(f"{path}: damaged: {name} is missing.") from None
+        except OSError as error:
+            if error.errno != errno.EIO:
+                raise  # No permission, say, is no reason to throw training away.
+            raise DamagedCheckpoint(f"{path}: damaged: {name} cannot be read ({error.strerror}).") from None
+        finally:
+            activity.beat()
+
+    def _read_record(self, path: Path, step: int) -> dict[str, Any]:
+        try:
+            record = json.loads(self._read(path, STATE))
+        except (ValueError, RecursionError):
+            record = None
+        if not isinstance(record, dict) or not isinstance(record.get("format"), int):
+            raise DamagedCheckpoint(f"{path}: damaged: {STATE} cannot be understood.")
+        # A later format may take its checksum another way, so this comes first.
+        if record["format"] > FORMAT:
+            raise InputError(
+                f"{path}: the checkpoint has format {record['format']}, and this version reads up to "
+                f"{FORMAT}. Upgrade mpitrain."
+            )
+        if record.get("sha256") != _record_checksum(record):
+            raise DamagedCheckpoint(f"{path}: damaged: {STATE} does not match its checksum.")
+        if record["step"] != step:
+            raise DamagedCheckpoint(f"{path}: damaged: it holds step {record['step']}.")
+        return record
+
+    def latest(self) -> Checkpoint | None:
+        """The newest whole checkpoint; None if there has never been one."""
+        problems: list[str] = []
+        for step in reversed(self.steps()):
+            try:
+                checkpoint = self.load(step)
+            except DamagedCheckpoint as damage:
+                problems.append(str(damage))
+                self._damaged.add(step)
+                continue
+            for problem in problems:
+                log.warning("%s Using step %d instead.", problem, step)
+            return checkpoint
+        if problems:
+            fix = f"No checkpoint is whole. Restore one from a copy, or remove {self.folder} to start again."
+            raise InputError("\n".join([*problems, fix]))
+        return None

@@ -1,0 +1,65 @@
+"""Which directory a training command writes to, and whether it may."""
+
+import json
+import logging
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from mpitrain.config.load import load_config
+from mpitrain.config.schema import Config
+from mpitrain.data import bad
+from mpitrain.job.stopping import STOP, STOP_SEEN
+from mpitrain.output import Recogniser, begins, claim_folder, is_ours
+from mpitrain.training.run.checkpoints import STATE, Checkpoints
+
+log = logging.getLogger(__name__)
+
+HEADER = "# The full config of this run, written by mpitrain train.\n"
+DONE = "done"
+
+_is_stored_config = begins(HEADER.rstrip())
+
+
+def _last_run_dir(folder: Path) -> str | None:
+    """The run_dir of the job that wrote the newest readable checkpoint. None if there is none of ours."""
+    checkpoints = Checkpoints(folder, keep=1)
+    for step in reversed(checkpoints.steps()):
+        with suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
+            record = json.loads((checkpoints.path(step) / STATE).read_bytes())
+            return str(record["state"]["config"]["run_dir"])
+    return None
+
+
+def load_run_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
+    """As `load_config`, but the config that a run stores means that run, also after a copy or a move."""
+    config, file = load_config(path, overrides), Path(path).absolute()
+    if not (file.parent / "checkpoints").is_dir():
+        file = file.resolve()
+    folder, named = file.parent, Path(config.run_dir)
+    in_run = any((folder / name).exists() for name in ("checkpoints", "model", "metrics.jsonl"))
+    overridden = any(text.partition("=")[0].strip() == "run_dir" for text in overrides)
+    if overridden or not (in_run and file.name == "config.yaml" and is_ours(file, _is_stored_config)):
+        return config
+    # The checkpoint has the path as it was given, which may be relative. Any other is the user's own edit.
+    last = Path(_last_run_dir(folder) or named).parts
+    if named.resolve() == folder.resolve() or (last and named.parts[-len(last) :] != last):
+        return config
+    log.info("%s was copied or moved from %s, which is left as it is.", folder, named)
+    return config.model_copy(update={"run_dir": str(folder)})
+
+
+def claim_run_dir(folder: Path) -> None:
+    """Refuse a folder that is not yet a run, if training would change a file of the user's in it."""
+    started = is_ours(folder / "config.yaml", _is_stored_config)
+    names: dict[str, Recogniser] = {
+        "metrics.jsonl": begins(r'\{"event": "\w+", "step": \d+, '),
+        "timing.json": begins(r'\{"format":\d+,"latest":'),
+        bad.LIST_NAME: begins(bad.HEADER),
+        DONE: begins(r'\{"step": \d+, "final": '),
+        "checkpoints": lambda path: path.is_dir() and (started or not Checkpoints(folder, keep=1).steps()),
+        **dict.fromkeys(("train.log", STOP, STOP_SEEN), lambda _: started),
+        **{lease.name: begins(r'\{"format": \d+, "host": ') for lease in folder.glob(".lease.[0-9]*")},
+    }
+    # In a run, a damaged log must not keep the checkpoints from being used.
+    claim_folder(folder, names if _last_run_dir(folder) is None else {})

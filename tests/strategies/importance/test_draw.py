@@ -1,0 +1,143 @@
+"""Expected gradients, by going through every batch that can be drawn from a tiny corpus."""
+
+import itertools
+import math
+from collections import Counter
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from scipy.stats import chisquare
+
+from mpitrain.config.sampling import SamplingConfig
+from mpitrain.config.schema import BatchConfig, LossConfig, ModelConfig
+from mpitrain.data.plan import Plan
+from mpitrain.heads import dplda, multiclass
+from mpitrain.heads.objective import Objective, head_slots
+from mpitrain.models.forward import TrainingPass
+from mpitrain.models.network import Network
+from mpitrain.optim.parameters import Layout
+from mpitrain.strategies.importance.draw import Drawer
+from mpitrain.strategies.importance.proposal import rates_for
+from mpitrain.strategies.importance.table import ScoreTable
+
+# Speaker 0 has two recordings, speaker 1 one, with a copy of an utterance, and speaker 2 one utterance.
+LABELS = np.array([0, 1, 0, 1, 2, 0, 1])
+RECORDINGS = np.array([0, 2, 0, 2, 3, 1, 2])
+ORIGINALS = np.array([0, 1, 2, 3, 4, 5, 3])
+FAIR_TARGETS = [[(0, 5), (2, 5)], [(1, 3), (1, 6)]]
+OF_SPEAKER = [np.flatnonzero(speaker == LABELS).tolist() for speaker in range(3)]
+DIM = 4
+
+
+def make_drawer(size, each, pairs=False):
+    """By five fresh scores, one that is too old and one that is missing. The cap is reached."""
+    drawer = Drawer(BatchConfig(size=size, per_speaker=each), LABELS, RECORDINGS, ORIGINALS, pairs)
+    table = ScoreTable(len(LABELS), 10, {})
+    table.add([(0, [5], [900.0]), (20, [0, 1, 2, 3, 4], [0.0, 1.0, 400.0, 9.0, 4.0])])
+    drawer.use(rates_for(table.fresh(20), drawer.shares, SamplingConfig(smoothing=0.1, max_weight=4)))
+    return drawer
+
+
+def chances(drawer, each):
+    """Of every group: its chance under uniform sampling, times the mean rate of its utterances."""
+    if each is None:
+        return {(i,): rate / len(LABELS) for i, rate in enumerate(drawer.rates)}
+    found = {}
+    for pool in OF_SPEAKER:
+        orders = list(itertools.permutations(pool, min(each, len(pool))))
+        for order in orders:
+            found[tuple(np.resize(order, each).tolist())] = drawer.rates[list(order)].mean() / (
+                3 * len(orders)
+            )
+    return found
+
+
+def every_batch(drawer, each):
+    for (a, first), (b, second) in itertools.product(chances(drawer, each).items(), repeat=2):
+        rows, weights, pairs = drawer.weigh(np.array([a, b]))
+        zeros = np.zeros(len(rows))
+        yield (
+            first * second,
+            Plan(1, 1, rows, zeros, LABELS[rows], ORIGINALS[rows], weights, zeros, pair_weights=pairs),
+        )
+
+
+@pytest.mark.parametrize("each", [None, 1, 2, 3, 4])
+def test_groups_come_up_as_often_as_their_weights_assume(each):
+    drawer = make_drawer(24_000, each)
+    seen, expected = (
+        Counter(map(tuple, drawer.groups(np.random.default_rng(0)).tolist())),
+        chances(drawer, each),
+    )
+    assert seen.keys() == expected.keys()
+    assert (
+        chisquare([seen[group] for group in expected], np.array([*expected.values()]) * seen.total()).pvalue
+        > 1e-3
+    )
+
+
+def make_heads(config):
+    layout, random = Layout(head_slots(config, DIM, 3, 3, False)), np.random.default_rng(0)
+    heads = layout.pack({slot.name: random.uniform(0.2, 1, slot.shape) for slot in layout.slots})
+    return Objective(config, layout, frozen={"dplda"}), heads
+
+
+def full_loss(config, heads, embeddings, by_speaker):
+    """Over the whole corpus, with the same say for every speaker if batches are made of speakers."""
+    scores = multiclass.logits(config.multiclass, heads, embeddings)
+    losses = tf.nn.sparse_softmax_cross_entropy_with_logits(LABELS, scores) / math.log(3)
+    shares = np.array([1 / (3 * len(OF_SPEAKER[s])) if by_speaker else 1 / len(LABELS) for s in LABELS], "f")
+    total = config.multiclass.weight * tf.reduce_sum(shares * losses)
+    if not config.dplda.weight:
+        return total
+    x, p = dplda.project(heads, embeddings, heads["dplda.norm.mean"], heads["dplda.norm.variance"]), 0.2
+    excess = dplda.pair_scores(heads, x, x) - math.log((1 - p) / p)
+
+    def mean(kinds, sign):
+        return tf.reduce_mean([tf.reduce_mean(tf.nn.softplus(sign * tf.gather_nd(excess, k))) for k in kinds])
+
+    nontargets = [list(itertools.product(a, b)) for a, b in itertools.combinations(OF_SPEAKER, 2)]
+    pairs = p * mean(FAIR_TARGETS, -1) + (1 - p) * mean(nontargets, 1)
+    return total + config.dplda.weight * pairs / (-p * math.log(p) - (1 - p) * math.log(1 - p))
+
+
+@pytest.mark.parametrize(("each", "pair_weight"), [(None, 0), (1, 0), (2, 0.7), (4, 0.7)])
+def test_the_expected_gradient_is_the_full_gradient(each, pair_weight):
+    config = LossConfig(
+        multiclass={"kind": "softmax", "weight": 0.3}, dplda={"weight": pair_weight, "p_target": 0.2}
+    )
+    objective, heads = make_heads(config)
+    embeddings = np.random.default_rng(1).normal(size=(len(LABELS), DIM)).astype("f")
+    found = np.zeros(embeddings.shape), np.zeros(heads.shape)
+    for chance, plan in every_batch(make_drawer(2 * (each or 1), each, bool(pair_weight)), each):
+        slopes = objective.slopes(heads, embeddings[plan.utterances], plan, range(len(plan)), 0.0)
+        np.add.at(found[0], plan.utterances, chance * slopes.embeddings)
+        found[1][:] += chance * slopes.heads
+
+    inputs = tf.nest.map_structure(tf.constant, (objective.layout.unpack(heads), embeddings))
+    with tf.GradientTape() as tape:
+        tape.watch(inputs)
+        loss = full_loss(config, *inputs, by_speaker=each)
+    dheads, dembeddings = tape.gradient(loss, inputs)
+    np.testing.assert_allclose(found[0], dembeddings, rtol=1e-4, atol=1e-6)
+    for name, slope in objective.layout.unpack(found[1]).items():
+        if ".norm." not in name:
+            np.testing.assert_allclose(slope, dheads[name], rtol=1e-4, atol=1e-6)
+
+
+def test_weighted_batch_statistics_make_a_batch_of_the_expected_counts_the_whole_corpus():
+    network, random = Network(ModelConfig(width=4), 3), np.random.default_rng(0)
+    features = random.normal(random.normal(size=(3, 1, 3)), 1, (3, 20, 3)).astype("f")
+    slopes = random.normal(size=(3, network.dim)).astype("f")
+    training = TrainingPass(network, lambda payload: payload[0], "float32")
+    training.use(network.layout.pack(network.initial_weights(0)))
+
+    def gradient(rows, in_loss, in_statistics):
+        backward = training.forward((features[rows],), np.array(in_statistics, "f"))[1]
+        return backward(slopes[rows] * np.array(in_loss, "f")[:, None] / len(rows), 0.0)
+
+    full = gradient([0, 1, 2], [1] * 3, [1] * 3)
+    rows, weights = [0, 1, 1, 2, 2, 2], [2, 1, 1, 2 / 3, 2 / 3, 2 / 3]
+    assert np.linalg.norm(gradient(rows, weights, weights) - full) < 1e-4 * np.linalg.norm(full)
+    assert np.linalg.norm(gradient(rows, weights, [1] * 6) - full) > 0.1 * np.linalg.norm(full)
