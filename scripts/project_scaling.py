@@ -108,21 +108,20 @@ def fit_growth(shapes: Sequence[tuple[int, int]], seconds: Sequence[float]) -> L
 
 def time_loss(config: LossConfig, dim: int, classes: int, shapes: Sequence[tuple[int, int]]) -> list[float]:
     from mpitrain.data.plan import Plan
-    from mpitrain.heads.objective import Objective, head_slots
-    from mpitrain.optim.parameters import Layout
+    from mpitrain.heads.objective import Objective, make_heads
 
-    layout = Layout(head_slots(config, dim, config.dplda.dim, classes, piggyback=False))
+    heads = make_heads(config, dim, [str(number) for number in range(classes)])
     random = np.random.default_rng(0)
-    heads = random.normal(0, 0.05, layout.size).astype(np.float32)
+    weights = random.normal(0, 0.05, Objective(heads).layout.size).astype(np.float32)
     seconds = []
     for rows, batch in shapes:
         numbers, ones = np.arange(batch, dtype=np.int32), np.ones(batch, np.float32)
         plan = Plan(1, 1, numbers, numbers, numbers // 2 % classes, numbers, ones, ones)
         embeddings = random.normal(size=(batch, dim)).astype(np.float32)
-        objective, tries = Objective(config, layout), []
+        objective, tries = Objective(heads), []
         for _ in range(4):
             wall, cpu = time.perf_counter(), time.process_time()
-            objective.slopes(heads, embeddings, plan, range(rows), config.multiclass.margin)
+            objective.gradients(weights, embeddings, plan, range(rows), config.multiclass.margin)
             # The CPU time is the smaller one only if other work took the core away.
             tries += [time.perf_counter() - wall, time.process_time() - cpu]
         seconds.append(min(tries))

@@ -38,4 +38,6 @@ def run(args: argparse.Namespace) -> None:
         allow_code=args.allow_code,
     )
     if comm.rank == 0:
-        print(json.dumps({"step": step} | result._asdict()) if args.json else f"step {step}: {result}")
+        from mpitrain.training.dev_check import format_measures
+
+        print(json.dumps({"step": step} | result) if args.json else f"step {step}: {format_measures(result)}")

@@ -12,7 +12,12 @@ from mpitrain.config.section import Section
 
 Share = Annotated[float, Field(ge=0, le=1)]
 PathText = Annotated[str, Field(min_length=1)]
-BUILT_IN_NETWORKS = ("xvector", "ecapa", "resnet34")
+NETWORKS = {
+    "xvector": "xvector",
+    "ecapa": "ecapa",
+    "resnet34": "resnet",
+}
+"""Each built-in network is the function of its name in this module of models/."""
 
 
 class DataConfig(Section):
@@ -49,10 +54,10 @@ class ModelConfig(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.name not in BUILT_IN_NETWORKS and not re.fullmatch(r"\w+(\.\w+)*:\w+", self.name):
+        if self.name not in NETWORKS and not re.fullmatch(r"\w+(\.\w+)*:\w+", self.name):
             raise ValueError(
                 f"model.name: {self.name!r} is not a known network. "
-                f"Use {', '.join(BUILT_IN_NETWORKS)} or package.module:factory."
+                f"Use {', '.join(NETWORKS)} or package.module:factory."
             )
         if self.name == "ecapa" and (self.width or 0) % 8:
             raise ValueError("model.width: ecapa splits its channels in eight. Use a multiple of 8.")
@@ -82,7 +87,12 @@ class BatchConfig(Section):
         return self
 
 
-class MulticlassConfig(Section):
+class HeadConfig(Section):
+    weight: NonNegativeFloat = 0.0
+    """0 removes this head."""
+
+
+class MulticlassConfig(HeadConfig):
     weight: NonNegativeFloat = 0.9
     """The weight of the class loss, which is cross-entropy / ln(classes). 0 removes this head."""
     kind: Literal["softmax", "am", "aam"] = "aam"
@@ -105,7 +115,7 @@ class MulticlassConfig(Section):
         return self
 
 
-class DpldaConfig(Section):
+class DpldaConfig(HeadConfig):
     weight: NonNegativeFloat = 0.1
     """The weight of the pair loss. 0 removes this head."""
     p_target: Annotated[float, Field(gt=0, lt=1)] = 0.0075
@@ -128,8 +138,8 @@ class LossConfig(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if not (self.multiclass.weight or self.dplda.weight):
-            raise ValueError("loss.dplda.weight: both heads have weight 0. Give one a positive weight.")
+        if not any(head.weight for _, head in self):
+            raise ValueError("loss.dplda.weight: every head has weight 0. Give one a positive weight.")
         return self
 
 
@@ -142,6 +152,9 @@ class LrScale(Section):
     """The DPLDA head."""
     multiclass: NonNegativeFloat = 1.0
     """The class layer."""
+
+    def of(self, group: str) -> float:
+        return getattr(self, group, 1.0)
 
 
 class OptimConfig(Section):

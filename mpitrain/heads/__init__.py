@@ -1,1 +1,1 @@
-"""The two heads, and the objective that weighs them."""
+"""The losses on the embeddings, one `Head` in each file, and the objective that weighs them."""

@@ -1,29 +1,26 @@
 """The DPLDA head in training: a score for every pair of embeddings, and its weighted logistic loss."""
 
+import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import tensorflow as tf
 from tensorflow import Tensor
 
+from mpitrain.data.plan import Plan
+from mpitrain.heads.dev import DevSet
+from mpitrain.heads.head import START, Block, Head, Loss, Measures, Pretrained, take_matching
 from mpitrain.optim.parameters import Slot, Weights
-from mpitrain.scoring.dplda import NORM_EPSILON, from_two_covariance
+from mpitrain.scoring import dplda as scoring
+from mpitrain.scoring.dplda import NORM_EPSILON, from_two_covariance, head_from_backend
+
+log = logging.getLogger(__name__)
 
 SCORER = ("dplda.P", "dplda.Q", "dplda.c", "dplda.k")
+MEAN, VARIANCE = "dplda.norm.mean", "dplda.norm.variance"
 
-
-def slots(dim: int, head_dim: int, piggyback: bool) -> list[Slot]:
-    shapes = (head_dim, head_dim), (head_dim, head_dim), (head_dim,), ()
-    mixture = ("dplda.alpha", "dplda.beta") if piggyback else ()
-    return [
-        Slot("dplda.norm.mean", (dim,), kind="statistic"),
-        Slot("dplda.norm.variance", (dim,), kind="statistic", fill=1.0),
-        Slot.uniform("dplda.affine.kernel", (dim, head_dim), [dim]),
-        Slot("dplda.affine.bias", (head_dim,)),
-        *(Slot(name, shape, decays=False) for name, shape in zip(SCORER, shapes, strict=True)),
-        *(Slot(name, (), fill=0.5, decays=False) for name in mixture),
-    ]
+PairScores = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
 def default_scorer(head_dim: int, scale: float) -> Weights:
@@ -56,8 +53,8 @@ def threshold(p_target: float) -> float:
     return math.log((1 - p_target) / p_target)
 
 
-def pair_prices(labels: np.ndarray, originals: np.ndarray, p_target: float) -> tuple[float, float]:
-    """What one ordered target pair and one nontarget pair count: p / (H·targets), (1 − p) / (H·nontargets).
+def loss_weights(labels: np.ndarray, originals: np.ndarray, p_target: float) -> tuple[float, float]:
+    """The weights of an ordered target and nontarget pair: p / (H·targets) and (1 − p) / (H·nontargets).
 
     Pairs from one utterance do not count, and a kind of pair that does not occur gets 0.
     """
@@ -74,7 +71,88 @@ def pair_prices(labels: np.ndarray, originals: np.ndarray, p_target: float) -> t
     )
 
 
-def pair_losses(scores: Tensor, is_target: Tensor, prices: Tensor, p_target: float) -> Tensor:
-    """softplus(τ − s) for a target pair and softplus(s − τ) for another, each times its price."""
+def pair_losses(scores: Tensor, is_target: Tensor, weights: Tensor, p_target: float) -> Tensor:
+    """softplus(τ − s) for a target pair and softplus(s − τ) for another, times their `loss_weights`."""
     excess = scores - threshold(p_target)
-    return tf.where(is_target, prices[0], prices[1]) * tf.nn.softplus(tf.where(is_target, -excess, excess))
+    return tf.where(is_target, weights[0], weights[1]) * tf.nn.softplus(tf.where(is_target, -excess, excess))
+
+
+class Dplda(Head):
+    _size: int | None = None
+    """The dimension in which pairs are scored, where a backend or a checkpoint overrides the config's."""
+    _start: Mapping[str, np.ndarray] = {}
+
+    def slots(self) -> list[Slot]:
+        size = self._size or self.config.dim
+        shapes = (size, size), (size, size), (size,), ()
+        return [
+            Slot(MEAN, (self.dim,), kind="statistic"),
+            Slot(VARIANCE, (self.dim,), kind="statistic", fill=1.0),
+            Slot.uniform("dplda.affine.kernel", (self.dim, size), [self.dim]),
+            Slot("dplda.affine.bias", (size,)),
+            *(Slot(name, shape, decays=False) for name, shape in zip(SCORER, shapes, strict=True)),
+        ]
+
+    def starting_values(self, seed: int, init: Pretrained | None) -> Weights:
+        config = self.config
+        arrays = super().starting_values(seed, None) | default_scorer(config.dim, config.start_scale)
+        if config.init:
+            arrays |= head_from_backend(config.init, self.dim)
+            log.info("The DPLDA head starts from the backend %s.", config.init)
+        elif init:
+            arrays |= (taken := self._take(init, arrays))
+            log.info(
+                "The DPLDA head is %s.", "the model's" if taken else "new: the model has none of this size"
+            )
+        return arrays | {START + name: arrays[name] for name in SCORER if config.regularisation}
+
+    def _take(self, init: Pretrained, fresh: Weights) -> Weights:
+        return take_matching(init, fresh)
+
+    def restore(self, arrays: Weights) -> None:
+        self._size = len(arrays["dplda.c"])
+        self._start = {name: arrays[START + name] for name in SCORER if START + name in arrays}
+
+    def inputs(self, plan: Plan, rows: range) -> Weights:
+        weights = loss_weights(plan.labels, plan.originals, self.config.p_target)
+        pairs = (
+            {} if plan.pair_weights is None else {"pair_weights": plan.pair_weights[rows.start : rows.stop]}
+        )
+        return pairs | {"loss_weights": np.array(weights, np.float32)}
+
+    def _scores(self, weights: Mapping[str, Tensor], x: Tensor, block: Block) -> Tensor:
+        return pair_scores(weights, block.own(x), x)
+
+    def loss(self, weights: Mapping[str, Tensor], block: Block) -> Loss:
+        mean, variance = weights[MEAN], weights[VARIANCE]
+        if not self.frozen:
+            w = block.weights[:, None] / tf.reduce_sum(block.weights)
+            mean = tf.reduce_sum(w * block.embeddings, 0)
+            variance = tf.reduce_sum(w * tf.square(block.embeddings - mean), 0)
+        scores = self._scores(weights, project(weights, block.embeddings, mean, variance), block)
+        is_target = block.own(block.labels)[:, None] == block.labels
+        fair = block.own(block.originals)[:, None] != block.originals
+        losses = pair_losses(scores, is_target, block.inputs["loss_weights"], self.config.p_target)
+        value = tf.reduce_sum(tf.where(fair, block.inputs.get("pair_weights", 1.0) * losses, 0.0))
+        distances = (tf.reduce_sum(tf.square(weights[name] - start)) for name, start in self._start.items())
+        penalty = sum(self.config.regularisation * distance for distance in distances)
+        return Loss(value, penalty, {MEAN: mean, VARIANCE: variance})
+
+    def _dev_scores(self, weights: Weights, dev: DevSet) -> PairScores:
+        scorer = scoring.Dplda.from_weights(weights)
+        x = scorer.project(dev.embeddings)
+        return lambda a, b: scorer.block(x[a], x[b])
+
+    def dev_measures(self, weights: Weights, dev: DevSet) -> Measures:
+        p_target = self.config.p_target
+        by_kind = loss_weights(dev.plan.labels, dev.plan.originals, p_target)
+
+        def both_orders(scores: np.ndarray, is_target: np.ndarray) -> float:
+            losses = pair_losses(tf.constant(scores, tf.float32), is_target, by_kind, p_target)
+            return 2 * float(losses.numpy().sum(dtype=np.float64))
+
+        loss, eer = dev.pairs(self._dev_scores(weights, dev), both_orders)
+        return {"loss_dplda": loss if any(by_kind) else None, "eer": eer}
+
+
+HEAD = Dplda

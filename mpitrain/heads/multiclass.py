@@ -1,13 +1,19 @@
 """The class layer: plain softmax, or cosines with a margin."""
 
+import logging
 import math
 from collections.abc import Mapping
 
+import numpy as np
 import tensorflow as tf
 from tensorflow import Tensor
 
 from mpitrain.config.schema import MulticlassConfig
-from mpitrain.optim.parameters import Slot
+from mpitrain.heads.dev import DevSet
+from mpitrain.heads.head import Block, Head, Loss, Measures, Pretrained
+from mpitrain.optim.parameters import Slot, Weights
+
+log = logging.getLogger(__name__)
 
 KERNEL, BIAS = "multiclass.kernel", "multiclass.bias"
 
@@ -46,3 +52,64 @@ def losses(config: MulticlassConfig, scores: Tensor, labels: Tensor, margin: Ten
         change = config.scale * with_margin(config.kind, own / config.scale, margin) - own
         scores += tf.one_hot(labels, scores.shape[1]) * change[:, None]
     return tf.nn.sparse_softmax_cross_entropy_with_logits(labels, scores) / math.log(max(scores.shape[1], 2))
+
+
+class Multiclass(Head):
+    def slots(self) -> list[Slot]:
+        return slots(self.config, self.dim, len(self.classes))
+
+    def starting_values(self, seed: int, init: Pretrained | None) -> Weights:
+        arrays = super().starting_values(seed, None)
+        if init:
+            arrays |= (taken := self._take(init))
+            log.info(
+                "The class layer is %s.", "the model's" if taken else f"new, for {len(self.classes)} classes"
+            )
+        return arrays
+
+    def _take(self, init: Pretrained) -> Weights:
+        """The model's rows for these classes, if it has them all and scores them in the same way."""
+        ours, theirs = self.config, init.loss.multiclass
+        rows = {name: row for row, name in enumerate(init.classes)}
+        alike = (ours.kind == "softmax") == (
+            theirs.kind == "softmax"
+        ) and ours.subcentres == theirs.subcentres
+        if not (theirs.weight and alike and rows.keys() >= set(self.classes)):
+            return {}
+        chosen = np.array([rows[name] for name in self.classes])
+        centres = (chosen[:, None] * ours.subcentres + np.arange(ours.subcentres)).reshape(-1)
+        return {name: init.weights[name][centres] for name in (KERNEL, BIAS) if name in init.weights}
+
+    def loss(self, weights: Mapping[str, Tensor], block: Block) -> Loss:
+        scores = logits(self.config, weights, block.own(block.embeddings))
+        each = losses(self.config, scores, block.own(block.labels), block.margin)
+        return Loss(tf.reduce_sum(block.own(block.weights) * each) / block.labels.shape[0])
+
+    def has_dev_loss(self, labels: np.ndarray) -> bool:
+        return bool(labels.min() < len(self.classes))
+
+    def dev_measures(self, weights: Weights, dev: DevSet) -> Measures:
+        labels = dev.plan.labels
+        known = np.flatnonzero(labels < len(self.classes))
+        if unseen := len(np.unique(labels[labels >= len(self.classes)])):
+            dev.note(
+                f"Training has not seen {unseen} of the speakers of {dev.corpus.path}. The class layer "
+                "cannot name them, so accuracy and the multiclass loss leave them out."
+            )
+        if not len(known):
+            return {}
+        layer = {slot.name: tf.constant(weights[slot.name]) for slot in self.slots()}
+        sums, correct = [], 0
+        for block in dev.own_blocks(len(known)):
+            rows = known[block]
+            scores = logits(self.config, layer, tf.constant(dev.embeddings[rows]))
+            each = losses(self.config, scores, tf.constant(labels[rows]), tf.zeros([]))
+            sums.append(math.fsum(each.numpy().tolist()))
+            correct += int((np.argmax(scores, 1) == labels[rows]).sum())
+        return {
+            "loss_multiclass": dev.total(sums) / len(known),
+            "accuracy": dev.total([correct]) / len(known),
+        }
+
+
+HEAD = Multiclass

@@ -1,11 +1,7 @@
-"""The loss of a global batch, and its gradients for the heads and for every embedding.
+"""The weighted sum of a config's losses, and its gradients for the heads and for every embedding."""
 
-The loss is a sum over rows, each with its class loss and its pairs with all other rows. So any block of
-rows can be computed alone, and the blocks add up to the whole.
-"""
-
-from collections.abc import Collection
-from dataclasses import dataclass
+import importlib
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -14,116 +10,69 @@ from tensorflow import Tensor
 
 from mpitrain.config.schema import LossConfig
 from mpitrain.data.plan import Plan
-from mpitrain.heads import dplda, multiclass
-from mpitrain.optim.parameters import Layout, Slot, Weights
-from mpitrain.scoring.dplda import BaseScorer
+from mpitrain.heads.head import Block, Head
+from mpitrain.heads.piggyback import BaseVectors, Piggyback
+from mpitrain.optim.parameters import Layout
+
+LOSS_NAMES = ["loss", *(f"loss_{name}" for name in sorted(LossConfig.model_fields))]
+"""Every line of metrics has all of these, with None for a head that is not in use."""
 
 
-@dataclass(frozen=True)
-class BaseSystem:
-    """What piggyback training adds to: a fixed scorer, and its vector for each utterance of a corpus."""
+def make_heads(
+    config: LossConfig,
+    dim: int,
+    classes: Sequence[str],
+    frozen: Collection[str] = (),
+    base: BaseVectors | None = None,
+) -> list[Head]:
+    """Those with a weight. They are sorted by name, which fixes the layout of stored parameter vectors."""
+    heads: list[Head] = []
+    for name in sorted(LossConfig.model_fields):
+        settings = getattr(config, name)
+        fields = name, settings, dim, classes, name in frozen
+        if name == "dplda" and base:
+            heads.append(Piggyback(*fields, base))
+        elif settings.weight:
+            heads.append(importlib.import_module(f"mpitrain.heads.{name}").HEAD(*fields))
+    return heads
 
-    scorer: BaseScorer
-    vectors: np.ndarray
 
-    def scores(self, left: np.ndarray, right: np.ndarray) -> np.ndarray:
-        return self.scorer.block(self.vectors[left], self.vectors[right]).astype(np.float32)
-
-
-class Slopes(NamedTuple):
+class LossGradients(NamedTuple):
     losses: np.ndarray
-    """Total, DPLDA and multiclass."""
+    """In the order of `Objective.names`."""
     embeddings: np.ndarray
     heads: np.ndarray
 
 
-def head_slots(config: LossConfig, dim: int, head_dim: int, classes: int, piggyback: bool) -> list[Slot]:
-    slots = dplda.slots(dim, head_dim, piggyback) if config.dplda.weight else []
-    return slots + (multiclass.slots(config.multiclass, dim, classes) if config.multiclass.weight else [])
-
-
 class Objective:
-    def __init__(
-        self,
-        config: LossConfig,
-        layout: Layout,
-        frozen: Collection[str] = (),
-        start: Weights | None = None,
-        base: BaseSystem | None = None,
-    ) -> None:
-        """`start` holds the arrays that loss.dplda.regularisation pulls towards, by their own names."""
-        self.config, self.layout, self._frozen = config, layout, frozen
-        self._start, self._base = start or {}, base
+    def __init__(self, heads: Sequence[Head]) -> None:
+        self.heads = heads
+        self.layout = Layout(slot for head in heads for slot in head.slots())
+        self.names = ["loss", *(f"loss_{head.name}" for head in heads)]
         self._compiled = tf.function(self._trace, autograph=False, reduce_retracing=True)
 
-    def slopes(
+    def gradients(
         self, heads: np.ndarray, embeddings: np.ndarray, plan: Plan, rows: range, margin: float
-    ) -> Slopes:
+    ) -> LossGradients:
         """The share of `rows` in the loss, given the embeddings of the whole batch."""
-        batch = {
-            "rows": np.arange(rows.start, rows.stop),
-            "labels": plan.labels,
-            "originals": plan.originals,
-            "weights": plan.weights,
-            "margin": np.float32(margin),
-            "prices": np.array(
-                dplda.pair_prices(plan.labels, plan.originals, self.config.dplda.p_target), "f"
-            ),
-        }
-        if plan.pair_weights is not None:
-            batch["pair_weights"] = plan.pair_weights[rows.start : rows.stop]
-        if self._base:
-            batch["base"] = self._base.scores(plan.utterances[rows.start : rows.stop], plan.utterances)
-        inputs = tf.nest.map_structure(tf.constant, (self.layout.unpack(heads), embeddings, batch))
-        losses, dembeddings, dheads = self._compiled(*inputs)
-        return Slopes(losses.numpy(), dembeddings.numpy(), self.layout.pack(dheads))
+        inputs = {name: x for head in self.heads for name, x in head.inputs(plan, rows).items()}
+        weights = tf.nest.map_structure(tf.constant, self.layout.unpack(heads))
+        losses, dembeddings, dheads = self._compiled(
+            weights, Block.of(embeddings, plan, rows, margin, inputs)
+        )
+        return LossGradients(losses.numpy(), dembeddings.numpy(), self.layout.pack(dheads))
 
-    def _trace(
-        self, weights: dict[str, Tensor], embeddings: Tensor, batch: dict[str, Tensor]
-    ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+    def _trace(self, weights: dict[str, Tensor], block: Block) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
         trained = {slot.name: weights[slot.name] for slot in self.layout.slots if slot.kind == "trained"}
-        share = tf.cast(tf.size(batch["rows"]) / tf.size(batch["labels"]), tf.float32)
-        pairs = classes = penalty = tf.zeros([])
-        observed = {}
+        share = tf.cast(tf.size(block.rows) / tf.size(block.labels), tf.float32)
         with tf.GradientTape() as tape:
-            tape.watch([trained, embeddings])
-            if self.config.dplda.weight:
-                mean, variance = self._moments(weights, embeddings, batch["weights"])
-                observed = {"dplda.norm.mean": share * mean, "dplda.norm.variance": share * variance}
-                pairs = self._pair_loss(weights, dplda.project(weights, embeddings, mean, variance), batch)
-                for name, start in self._start.items():
-                    penalty += self.config.dplda.regularisation * tf.reduce_sum(
-                        tf.square(weights[name] - start)
-                    )
-            if self.config.multiclass.weight:
-                classes = self._class_loss(weights, embeddings, batch)
-            total = (
-                self.config.dplda.weight * pairs + self.config.multiclass.weight * classes + share * penalty
+            tape.watch([trained, block.embeddings])
+            losses = [head.loss(weights, block) for head in self.heads]
+            total = sum(
+                head.config.weight * loss.value for head, loss in zip(self.heads, losses, strict=True)
             )
-        dtrained, dembeddings = tape.gradient(total, [trained, embeddings])
-        return tf.stack([total, pairs, classes]), tf.convert_to_tensor(dembeddings), dtrained | observed
-
-    def _moments(self, weights: dict[str, Tensor], embeddings: Tensor, w: Tensor) -> tuple[Tensor, Tensor]:
-        if "dplda" in self._frozen:
-            return weights["dplda.norm.mean"], weights["dplda.norm.variance"]
-        w = w[:, None] / tf.reduce_sum(w)
-        mean = tf.reduce_sum(w * embeddings, 0)
-        return mean, tf.reduce_sum(w * tf.square(embeddings - mean), 0)
-
-    def _pair_loss(self, weights: dict[str, Tensor], x: Tensor, batch: dict[str, Tensor]) -> Tensor:
-        def mine(key: str) -> Tensor:
-            return tf.gather(batch[key], batch["rows"])[:, None]
-
-        scores = dplda.pair_scores(weights, tf.gather(x, batch["rows"]), x)
-        if self._base:
-            scores = weights["dplda.alpha"] * scores + weights["dplda.beta"] * batch["base"]
-        is_target = mine("labels") == batch["labels"]
-        losses = dplda.pair_losses(scores, is_target, batch["prices"], self.config.dplda.p_target)
-        fair = mine("originals") != batch["originals"]
-        return tf.reduce_sum(tf.where(fair, batch.get("pair_weights", 1.0) * losses, 0.0))
-
-    def _class_loss(self, weights: dict[str, Tensor], embeddings: Tensor, batch: dict[str, Tensor]) -> Tensor:
-        config, rows = self.config.multiclass, batch["rows"]
-        scores = multiclass.logits(config, weights, tf.gather(embeddings, rows))
-        losses = multiclass.losses(config, scores, tf.gather(batch["labels"], rows), batch["margin"])
-        return tf.reduce_sum(tf.gather(batch["weights"], rows) * losses) / batch["labels"].shape[0]
+            total += share * sum(loss.penalty for loss in losses)
+        dtrained, dembeddings = tape.gradient(total, [trained, block.embeddings])
+        observed = {name: share * x for loss in losses for name, x in loss.statistics.items()}
+        values = tf.stack([total, *(loss.value for loss in losses)])
+        return values, tf.convert_to_tensor(dembeddings), dtrained | observed

@@ -14,6 +14,7 @@ import tensorflow as tf
 from mpitrain.data.corpus import OUTAGE_SECONDS, POLL_SECONDS, Corpus, UnreadableUtterance
 from mpitrain.errors import InputError
 from mpitrain.job.activity import activity
+from mpitrain.models.cpu.convolution import for_inference
 from mpitrain.models.layers import Layers
 
 if TYPE_CHECKING:
@@ -41,23 +42,6 @@ def _chunks(lengths: Sequence[int]) -> Iterator[Chunk]:
         for part in range(parts):
             start = length * part // parts
             yield Chunk(length * (part + 1) // parts - start, item, start)
-
-
-class _Products(Layers):
-    def product(
-        self, name: str, x: tf.Tensor, kernel: tf.Tensor, dilation: int = 1, padding: int = 0
-    ) -> tf.Tensor:
-        """A matrix product for each tap: oneDNN's convolution is four times slower on a batch of two."""
-        taps, inputs, outputs = kernel.shape
-        if padding:
-            x = tf.pad(x, [[padding, padding], [0, 0], [0, 0]])
-        reach, rows = dilation * (taps - 1), tf.shape(x)[1]
-        windows = (
-            [x[start : start - reach or None] for start in range(0, reach + 1, dilation)] if reach else [x]
-        )
-        products = zip(windows, tf.unstack(kernel), strict=True)
-        y = tf.add_n([tf.matmul(tf.reshape(window, [-1, inputs]), matrix) for window, matrix in products])
-        return tf.reshape(y, [-1, rows, outputs])
 
 
 class Embedder:
@@ -140,7 +124,8 @@ class Embedder:
     def _graph(self) -> Callable[..., tf.Tensor]:
         def embed(features: tf.Tensor, lengths: tf.Tensor) -> tf.Tensor:
             weights = {name: variable.value() for name, variable in self._weights.items()}
-            return self.network.apply(_Products(weights, lengths if self.network.masks else None), features)
+            layers = Layers(weights, lengths if self.network.masks else None, for_inference)
+            return self.network.apply(layers, features)
 
         signature = (
             tf.TensorSpec([None, None, self.network.bins], tf.float32),

@@ -50,7 +50,7 @@ class Exchange:
         total, self.token = summed(values, self.token)
         return total
 
-    def in_turn(self, *values: Tensor) -> list[Tensor]:
+    def in_order(self, *values: Tensor) -> list[Tensor]:
         """The same tensors, held to this place among the sums, as are their gradients.
 
         Where a graph leaves the order open, each process settles on its own. A rank that puts a product
@@ -62,7 +62,7 @@ class Exchange:
 
 @tf.custom_gradient
 def _all_at_once(*values: Tensor) -> Any:
-    return tf.identity_n(values), lambda *slopes: tf.identity_n(slopes)
+    return tf.identity_n(values), lambda *dys: tf.identity_n(dys)
 
 
 def _double(x: Any) -> Tensor:
@@ -129,7 +129,7 @@ def _gated(dy: Tensor, x: Tensor, factor: Tensor, offset: Tensor | None) -> Tens
 
 
 @summed
-def _slope_sums(
+def _gradient_sums(
     dy: Tensor, z: Tensor, bias: Tensor | None, mean: Tensor, factor: Tensor, offset: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     x = _input(z, bias)
@@ -138,7 +138,7 @@ def _slope_sums(
 
 
 @kernel
-def _input_slopes(
+def _input_gradients(
     dy: Tensor,
     z: Tensor,
     bias: Tensor | None,
@@ -158,12 +158,12 @@ def _sum(x: Tensor) -> tuple[Tensor]:
     return (as_float(x),)
 
 
-def _bias_slopes(dz: Tensor) -> Tensor:
+def _bias_gradient(dz: Tensor) -> Tensor:
     return _by_channel(_sum(dz))[0]
 
 
 @kernel
-def _moment_slopes(z: Tensor, bias: Tensor, first: Tensor, second: Tensor) -> Tensor:
+def _moment_gradients(z: Tensor, bias: Tensor, first: Tensor, second: Tensor) -> Tensor:
     x = _input(z, bias)
     return tf.cast(tf.where(x > 0, first + x * second, 0.0), z.dtype)
 
@@ -174,8 +174,8 @@ def rectified_moments(z: Tensor, bias: Tensor) -> Any:
     frames = z.shape[0]
 
     def gradients(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
-        dz = _moment_slopes(z, bias, first / frames, second * (2 / frames))
-        return dz, _bias_slopes(dz)
+        dz = _moment_gradients(z, bias, first / frames, second * (2 / frames))
+        return dz, _bias_gradient(dz)
 
     return [total / frames for total in _sums(z, bias, None)], gradients
 
@@ -212,12 +212,12 @@ def normalise_frames(
             gate = offset if relu and residual is None else None
             if relu and residual is not None:
                 dy = _through_relu(dy, y)
-            dshift, centred = _by_channel(_slope_sums(dy, z, bias, mean, factor, gate))
+            dshift, centred = _by_channel(_gradient_sums(dy, z, bias, mean, factor, gate))
             dscale = centred * inverse
             totals, token = exchange.add_up(_double(tf.stack([dshift, dscale])), token)
             s1, s2 = tf.unstack(as_float(totals) * (factor / n))
-            dz = _input_slopes(dy, z, bias, weights, factor, gate, s2 * inverse, s1 - s2 * inverse * mean)
-            return [dz, dscale, dshift, token, *(_bias_slopes(dz) if x == "bias" else dy for x in optional)]
+            dz = _input_gradients(dy, z, bias, weights, factor, gate, s2 * inverse, s1 - s2 * inverse * mean)
+            return [dz, dscale, dshift, token, *(_bias_gradient(dz) if x == "bias" else dy for x in optional)]
 
         return (y, token, mean, variance), gradients
 

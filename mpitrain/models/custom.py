@@ -68,7 +68,7 @@ class _Scope(keras.StatelessScope):
             # A loop's body is a graph of its own, which the token could not leave.
             and tf.compat.v1.get_default_graph() is getattr(layers.exchange.token, "graph", None)
         ):
-            return layers.exchange.in_turn(value)[0]
+            return layers.exchange.in_order(value)[0]
         return value
 
 

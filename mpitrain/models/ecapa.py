@@ -11,8 +11,8 @@ DIM = 192
 
 
 def _tdnn(layers: Layers, name: str, x: Tensor, channels: int, taps: int = 1, dilation: int = 1) -> Tensor:
-    x, bias = layers.conv(name, x, channels, taps, dilation, padded=True)
-    return layers.norm(f"{name}.norm", x, affine=True, rectified_with=bias)
+    x = layers.conv(name, x, channels, taps, dilation=dilation)
+    return layers.norm(f"{name}.norm", x, affine=True, rectified_with=layers.bias(name))
 
 
 def _add_gated(x: Tensor, y: Tensor, gate: Tensor) -> Tensor:
@@ -37,7 +37,8 @@ def ecapa(layers: Layers, features: Tensor, config: ModelConfig) -> Tensor:
     for number, dilation in enumerate((2, 3, 4), 1):
         x = _block(layers, f"frames.block{number}", x, dilation)
         levels.append(x)
-    merged = layers.fused(rectify, *layers.conv("frames.merge", tf.concat(levels, 2), min(3 * width, 1536)))
+    merged = layers.conv("frames.merge", tf.concat(levels, 2), min(3 * width, 1536))
+    merged = layers.fused(rectify, merged, layers.bias("frames.merge"))
     if config.pooling == "statistics":
         pooled = layers.statistics(merged)
     else:

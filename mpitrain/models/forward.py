@@ -69,8 +69,8 @@ class TrainingPass:
             tape.watch(moving)
             embeddings, observed = self._forward(self._weights, *inputs)
 
-        def backward(slopes: np.ndarray, share: float) -> np.ndarray:
-            gradients = tape.gradient(embeddings, moving, tf.constant(slopes)) if moving else {}
+        def backward(dembeddings: np.ndarray, share: float) -> np.ndarray:
+            gradients = tape.gradient(embeddings, moving, tf.constant(dembeddings)) if moving else {}
             arrays = {name: _as_array(x) for name, x in gradients.items() if x is not None}
             statistics = {name: x.numpy() * np.float32(share) for name, x in observed.items()}
             return self.network.layout.pack(arrays | statistics)

@@ -66,15 +66,15 @@ def _with_gradient(function: Callable[..., Any]) -> Callable[..., Any]:
     forward = kernel(function)
 
     @kernel
-    def backward(args: tuple[Tensor, ...], slopes: tuple[Tensor, ...]) -> list[Tensor]:
+    def backward(args: tuple[Tensor, ...], dys: tuple[Tensor, ...]) -> list[Tensor]:
         with tf.GradientTape() as tape:
             tape.watch(args)
             outputs = tf.nest.flatten(function(*args))
-        return list(tape.gradient(outputs, args, list(slopes)))
+        return list(tape.gradient(outputs, args, list(dys)))
 
     @tf.custom_gradient
     def call(*args: Tensor) -> Any:
-        return forward(*args), lambda *slopes: backward(args, slopes)
+        return forward(*args), lambda *dys: backward(args, dys)
 
     return call
 

@@ -9,14 +9,13 @@ from typing import Any
 
 import tensorflow as tf
 from tensorflow import Tensor
-from tensorflow.python.util._pywrap_util_port import IsMklEnabled
 
-from mpitrain.device import processor
+from mpitrain.models.convolution import Geometry, Product, convolve
 from mpitrain.optim.parameters import Slot
 
 NORM_EPSILON = 1e-5
 VARIANCE_FLOOR = 1e-5
-"""Added to a pooled variance: the square root has no finite slope at silence."""
+"""Added to a pooled variance: the square root has no finite derivative at silence."""
 
 
 def as_float(x: Tensor) -> Tensor:
@@ -27,54 +26,28 @@ def deviation(variance: Tensor) -> Tensor:
     return tf.sqrt(tf.maximum(variance, 0.0) + VARIANCE_FLOOR)
 
 
-def conv2d(x: Tensor, kernel: Tensor, stride: int, padding: str, dilation: int = 1) -> Tensor:
-    """`tf.nn.conv2d`, but for two traps on CPUs without AVX-512. A dilation needs a one-column kernel."""
-    if processor.lacks_avx512() and not tf.config.get_visible_devices("GPU"):
-        if x.dtype == tf.bfloat16:
-            # TensorFlow's stand-in adds up the input's gradient in bfloat16.
-            return tf.cast(conv2d(as_float(x), as_float(kernel), stride, padding, dilation), x.dtype)
-        if IsMklEnabled():
-            # For up to 32 images TensorFlow hands oneDNN the kernel as it is stored, which only its
-            # reference loop can read, hundreds of times as slowly. For Conv3D, oneDNN picks the layout.
-            # That op's shape function swaps the last two dilations, so they have to be equal.
-            strides, dilations = [1, 1, stride, stride, 1], [1, 1, dilation, dilation, 1]
-            y = tf.nn.conv3d(tf.expand_dims(x, 1), kernel[None], strides, padding, dilations=dilations)
-            return tf.squeeze(y, 1)
-    return tf.nn.conv2d(x, kernel, stride, padding, dilations=[dilation, 1])
-
-
-def convolve(x: Tensor, kernel: Tensor, dilation: int, padding: int) -> Tensor:
-    """y[t] = Σₖ x[t + k·dilation − padding] · kernel[k].  [T, B, C], [K, C, D] → [T', B, D]"""
-    if padding:
-        x = tf.pad(x, [[padding, padding], [0, 0], [0, 0]])
-    return conv2d(x[None], kernel[:, None], 1, "VALID", dilation)[0]
-
-
-def convolve_image(x: Tensor, kernel: Tensor, stride: int) -> Tensor:
-    """Padded by half the kernel on every side, whatever the length: SAME would depend on it."""
-    half = kernel.shape[0] // 2
-    if stride > 1 and half:
-        return conv2d(tf.pad(x, [[0, 0], [half, half], [half, half], [0, 0]]), kernel, stride, "VALID")
-    return conv2d(x, kernel, stride, "SAME")
-
-
 class Layers:
     """One pass through a network. `lengths` follows the real frames of each row from layer to layer."""
 
     training = False
 
-    def __init__(self, weights: Mapping[str, Tensor], lengths: Tensor | None = None) -> None:
-        self.weights = weights
-        self.lengths = lengths
+    def __init__(
+        self, weights: Mapping[str, Tensor], lengths: Tensor | None = None, product: Product = convolve
+    ) -> None:
+        self.weights, self.lengths, self._product = weights, lengths, product
+        self.kernel_shapes: dict[str, tuple[int, ...]] = {}
 
     def weight(self, slot: Slot) -> Tensor:
         return self.weights[slot.name]
 
     def kernel(self, name: str, *shape: int) -> Tensor:
+        self.kernel_shapes[name] = shape
         return self.weight(Slot.uniform(f"{name}.kernel", shape, shape[:-1]))
 
-    def bias(self, name: str, kernel: Tensor) -> Tensor:
-        return self.weight(Slot.uniform(f"{name}.bias", kernel.shape[-1:], kernel.shape[:-1]))
+    def bias(self, name: str) -> Tensor:
+        """The bias of the convolution of that name, for the next elementwise step to add at no cost."""
+        shape = self.kernel_shapes[name]
+        return self.weight(Slot.uniform(f"{name}.bias", shape[-1:], shape[:-1]))
 
     def affine(self, name: str, channels: int) -> tuple[Tensor, Tensor]:
         return (
@@ -88,11 +61,8 @@ class Layers:
         """The features in the type that the frame layers compute in."""
         return features
 
-    def product(self, name: str, x: Tensor, kernel: Tensor, dilation: int = 1, padding: int = 0) -> Tensor:
-        return convolve(x, kernel, dilation, padding)
-
-    def image_product(self, name: str, x: Tensor, kernel: Tensor, stride: int) -> Tensor:
-        return convolve_image(x, kernel, stride)
+    def product(self, name: str, x: Tensor, kernel: Tensor, geometry: Geometry) -> Tensor:
+        return self._product(x, kernel, geometry)
 
     def fused(self, function: Callable[..., Any], *args: Tensor) -> Any:
         """Apply a function of elementwise operations and sums, which training compiles as one kernel."""
@@ -129,30 +99,36 @@ class Layers:
 
     def dense(self, name: str, x: Tensor, size: int) -> Tensor:
         kernel = self.kernel(name, x.shape[-1], size)
-        return tf.matmul(x, kernel) + self.bias(name, kernel)
+        return tf.matmul(x, kernel) + self.bias(name)
 
     def conv(
-        self, name: str, x: Tensor, channels: int, taps: int = 1, dilation: int = 1, *, padded: bool = False
-    ) -> tuple[Tensor, Tensor]:
-        """A convolution over time, and its bias, which the next elementwise step adds at no cost."""
-        kernel = self.kernel(name, taps, x.shape[-1], channels)
-        reach = dilation * (taps - 1)
-        if self.lengths is not None and reach:
-            if padded:
+        self,
+        name: str,
+        x: Tensor,
+        channels: int,
+        size: int = 1,
+        *,
+        strides: tuple[int, int] = (1, 1),
+        dilation: int = 1,
+        padded: bool = True,
+    ) -> Tensor:
+        """A convolution over time or over an image, without a bias. `strides` are in time and frequency."""
+        kernel = self.kernel(name, *[size] * (x.shape.rank - 2), x.shape[-1], channels)
+        reach = dilation * (size - 1)
+        padding = reach // 2 if padded else 0
+        if self.lengths is not None:
+            if padding:
                 x = x * self.mask(x)
-            else:
-                self.lengths = self.lengths - reach
-        return self.product(name, x, kernel, dilation, reach // 2 if padded else 0), self.bias(name, kernel)
-
-    def conv2d(self, name: str, x: Tensor, channels: int, size: int, stride: int = 1) -> Tensor:
-        """Without a bias. With a stride, the caller halves `lengths` once all its branches are done."""
-        kernel = self.kernel(name, size, size, x.shape[-1], channels)
-        if self.lengths is not None and size > 1:
-            x = x * as_float(tf.sequence_mask(self.lengths, tf.shape(x)[1]))[:, :, None, None]
-        return self.image_product(name, x, kernel, stride)
+            if lost := reach - 2 * padding:
+                self.lengths = self.lengths - lost
+            if strides[0] > 1:
+                self.lengths = (self.lengths + (strides[0] - 1)) // strides[0]
+        return self.product(name, x, kernel, Geometry(strides, dilation, padding))
 
     def mask(self, x: Tensor) -> Tensor:
-        """1 for a real frame and 0 for padding.  [T, B, C] → [T, B, 1]"""
+        """1 for a real frame and 0 for padding: [T, B, 1], or for an image [B, T, 1, 1]."""
+        if x.shape.rank == 4:
+            return as_float(tf.sequence_mask(self.lengths, tf.shape(x)[1]))[:, :, None, None]
         return as_float(tf.range(tf.shape(x)[0])[:, None] < tf.cast(self.lengths, tf.int32))[:, :, None]
 
     def mean(self, x: Tensor) -> Tensor:
@@ -173,11 +149,10 @@ class Layers:
 
         The segment's statistics are the same for every frame, so their part of the product is taken once.
         """
-        local, bias = self.conv(f"{name}.local", x, 128)
-        context = self.kernel(f"{name}.context", 1, 2 * x.shape[-1], 128)
-        overall = self.product(f"{name}.context", self.statistics(x)[None], context)
+        local, bias = self.conv(f"{name}.local", x, 128), self.bias(f"{name}.local")
+        overall = self.conv(f"{name}.context", self.statistics(x)[None], 128)
         hidden = self.fused(_tanh_of_sum, local, overall + bias)
-        logits, bias = self.conv(f"{name}.logits", hidden, x.shape[-1])
+        logits, bias = self.conv(f"{name}.logits", hidden, x.shape[-1]), self.bias(f"{name}.logits")
         if self.lengths is not None:
             logits += (self.mask(x) - 1.0) * 1e9
         return self.fused(_attend, x, logits, bias)
@@ -201,7 +176,7 @@ def _attend(x: Tensor, logits: Tensor, bias: Tensor) -> Tensor:
     weights = tf.exp(logits - tf.stop_gradient(tf.reduce_max(logits, 0)))
     total = tf.reduce_sum(weights, 0)
     mean = tf.reduce_sum(weights * x, 0) / total
-    # The slope through the centre is Σ w·(x − mean) = 0, so leaving it out saves a pass.
+    # The gradient through the mean is Σ w·(x − mean) = 0, so leaving it out saves a pass.
     variance = tf.reduce_sum(weights * tf.square(x - tf.stop_gradient(mean)), 0) / total
     return tf.concat([mean, deviation(variance)], 1)
 

@@ -1,26 +1,18 @@
 """A network from features to embeddings, chosen by its config. It holds no weights."""
 
+import importlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import tensorflow as tf
 from tensorflow import Tensor
 
-from mpitrain.config.schema import ModelConfig
-from mpitrain.models import xvector
-from mpitrain.models.ecapa import ecapa
+from mpitrain.config.schema import NETWORKS, ModelConfig
 from mpitrain.models.layers import Layers
-from mpitrain.models.resnet import resnet34
 from mpitrain.optim.parameters import Layout, Slot, Weights
 
 Definition = Callable[[Layers, Tensor, ModelConfig], Tensor]
-
-NETWORKS: dict[str, tuple[Definition, int]] = {
-    "xvector": (xvector.xvector, xvector.CONTEXT),
-    "ecapa": (ecapa, 1),
-    "resnet34": (resnet34, 1),
-}
-"""Each network's definition, and the fewest frames that it takes."""
+"""From features [B, T, bins] to embeddings [B, dim]. Its module may set MIN_FRAMES, the shortest input."""
 
 
 class _Survey(Layers):
@@ -54,7 +46,8 @@ class Network:
             self._definition: Definition = self._custom
             self.context = self._custom.context
         else:
-            self._definition, self.context = NETWORKS[config.name]
+            module = importlib.import_module(f"mpitrain.models.{NETWORKS[config.name]}")
+            self._definition, self.context = getattr(module, config.name), getattr(module, "MIN_FRAMES", 1)
         survey = _Survey()
         self.dim = int(self.apply(survey, tf.zeros([2, self.context, bins])).shape[1])
         self.layout = Layout(survey.slots.values())
@@ -68,7 +61,7 @@ class Network:
         return weights | (self._custom.initial_weights(seed) if self._custom else {})
 
     def apply(self, layers: Layers, features: Tensor) -> Tensor:
-        return self._definition(layers, features, self.config)
+        return self._definition(layers, tf.convert_to_tensor(features), self.config)
 
     def embed(self, weights: Mapping[str, Tensor], features: Tensor, lengths: Tensor | None = None) -> Tensor:
         """With running statistics, in float32.  [B, T, bins] → [B, dim]"""

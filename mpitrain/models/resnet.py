@@ -11,22 +11,20 @@ DIM = 256
 
 
 def _block(layers: Layers, name: str, x: Tensor, channels: int) -> Tensor:
-    stride = channels // x.shape[-1]
-    y = layers.conv2d(f"{name}.1", x, channels, 3, stride)
+    stride, lengths = channels // x.shape[-1], layers.lengths
+    y = layers.conv(f"{name}.1", x, channels, 3, strides=(stride, stride))
     y = layers.norm(f"{name}.1.norm", y, affine=True, relu=True)
     if stride > 1:
-        x = layers.norm(
-            f"{name}.skip.norm", layers.conv2d(f"{name}.skip", x, channels, 1, stride), affine=True
-        )
-        if layers.lengths is not None:
-            layers.lengths = (layers.lengths + 1) // 2
-    y = layers.conv2d(f"{name}.2", y, channels, 3)
+        layers.lengths = lengths  # The shortcut starts from the block's input again.
+        x = layers.conv(f"{name}.skip", x, channels, strides=(stride, stride))
+        x = layers.norm(f"{name}.skip.norm", x, affine=True)
+    y = layers.conv(f"{name}.2", y, channels, 3)
     return layers.norm(f"{name}.2.norm", y, affine=True, residual=x, relu=True)
 
 
 def resnet34(layers: Layers, features: Tensor, config: ModelConfig) -> Tensor:
     width = config.width or 32
-    x = layers.conv2d("frames.stem", layers.enter(features)[..., None], width, 3)
+    x = layers.conv("frames.stem", layers.enter(features)[..., None], width, 3)
     x = layers.norm("frames.stem.norm", x, affine=True, relu=True)
     for stage, blocks in enumerate(BLOCKS):
         for block in range(blocks):

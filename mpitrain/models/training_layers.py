@@ -8,7 +8,8 @@ from tensorflow import Tensor
 
 from mpitrain.models import kernels
 from mpitrain.models.batch_norm import Exchange, normalise_frames, rectified_moments, row_moments
-from mpitrain.models.cpu import convolution
+from mpitrain.models.convolution import Geometry
+from mpitrain.models.cpu.convolution import for_training
 from mpitrain.models.layers import NORM_EPSILON, Layers, deviation
 
 
@@ -26,7 +27,7 @@ class TrainingLayers(Layers):
         row_weights: Tensor | None,
         key: Tensor,
     ) -> None:
-        super().__init__(weights)
+        super().__init__(weights, product=for_training)
         self.dtype, self.exchange, self.frozen, self.row_weights = dtype, exchange, frozen, row_weights
         self.key = key
         """An integer that differs for each step and block of rows: the seed of a user's random layers."""
@@ -42,23 +43,15 @@ class TrainingLayers(Layers):
     def enter(self, features: Tensor) -> Tensor:
         return tf.cast(features, self.dtype)
 
-    def _in_turn(
-        self, name: str, product: Callable[..., Tensor], x: Tensor, kernel: Tensor, *settings: int
-    ) -> Tensor:
-        """Holding a tensor makes its gradient be computed, so features and frozen layers stay free."""
+    def product(self, name: str, x: Tensor, kernel: Tensor, geometry: Geometry) -> Tensor:
+        """Ordering a tensor forces its gradient to be computed, so skip the features and frozen layers."""
         if self.is_frozen(name):
-            return product(x, kernel, *settings)
+            return self._product(x, kernel, geometry)
         if self._at_features:
-            (kernel,), self._at_features = self.exchange.in_turn(kernel), False
+            (kernel,), self._at_features = self.exchange.in_order(kernel), False
         else:
-            x, kernel = self.exchange.in_turn(x, kernel)
-        return self.exchange.in_turn(product(x, kernel, *settings))[0]
-
-    def product(self, name: str, x: Tensor, kernel: Tensor, dilation: int = 1, padding: int = 0) -> Tensor:
-        return self._in_turn(name, convolution.over_time, x, kernel, dilation, padding)
-
-    def image_product(self, name: str, x: Tensor, kernel: Tensor, stride: int) -> Tensor:
-        return self._in_turn(name, convolution.over_image, x, kernel, stride)
+            x, kernel = self.exchange.in_order(x, kernel)
+        return self.exchange.in_order(self._product(x, kernel, geometry))[0]
 
     def fused(self, function: Callable[..., Any], *args: Tensor) -> Any:
         return kernels.fused(function, *args)

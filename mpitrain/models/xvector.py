@@ -8,16 +8,17 @@ from mpitrain.models.layers import Layers
 
 WINDOWS = (5, 1), (3, 2), (3, 3), (1, 1)
 """Taps and dilation of the layers before the wide one."""
-CONTEXT = 1 + sum((taps - 1) * dilation for taps, dilation in WINDOWS)
+MIN_FRAMES = 1 + sum((taps - 1) * dilation for taps, dilation in WINDOWS)
 
 
 def xvector(layers: Layers, features: Tensor, config: ModelConfig) -> Tensor:
     width = config.width or 512
     x = layers.enter(tf.transpose(features, [1, 0, 2]))
     for number, (taps, dilation) in enumerate(WINDOWS, 1):
-        x, bias = layers.conv(f"frames.{number}", x, width, taps, dilation)
-        x = layers.norm(f"frames.{number}.norm", x, affine=False, rectified_with=bias)
-    x, bias = layers.conv("frames.5", x, round(width * 1500 / 512))
+        name = f"frames.{number}"
+        x = layers.conv(name, x, width, taps, dilation=dilation, padded=False)
+        x = layers.norm(f"{name}.norm", x, affine=False, rectified_with=layers.bias(name))
+    x, bias = layers.conv("frames.5", x, round(width * 1500 / 512)), layers.bias("frames.5")
     if config.pooling == "attentive":
         x = layers.norm("frames.5.norm", x, affine=False, rectified_with=bias)
         pooled = layers.attentive_statistics("frames.attention", x)

@@ -93,9 +93,8 @@ def update(
     count: int,
 ) -> None:
     """Apply update number `count`, with the gradient times `factor`, and commit the batch's statistics."""
-    scales = dict(config.lr_scale)
     for slot, start, stop in chunks:
-        if not scales[slot.group]:
+        if not (scale := config.lr_scale.of(slot.group)):
             continue
         x, g = values[start:stop], gradient[start - offset : stop - offset]
         if slot.kind == "statistic":
@@ -103,4 +102,4 @@ def update(
             continue
         decay = config.weight_decay if slot.decays else 0.0
         own = [moment[start:stop] for moment in moments]
-        RULES[config.name](config, x, factor * g, own, rate * scales[slot.group], decay, count)
+        RULES[config.name](config, x, factor * g, own, rate * scale, decay, count)

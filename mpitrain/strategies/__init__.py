@@ -1,1 +1,1 @@
-"""How ranks divide a step."""
+"""How the ranks divide a step. Each strategy is a `Stepper`, which the one training loop drives."""

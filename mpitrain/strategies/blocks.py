@@ -1,34 +1,22 @@
 """One rank's part of a synchronous step: its blocks of rows through the network, and back."""
 
-from collections.abc import Callable, Collection
-from typing import Any
-
 import numpy as np
 
-from mpitrain.config.schema import BatchConfig
 from mpitrain.data.loader import Batch
 from mpitrain.job.activity import activity
-from mpitrain.job.comm import Comm, even_ranges
-from mpitrain.job.timers import Timers
+from mpitrain.job.comm import even_ranges
 from mpitrain.models.forward import Backward, TrainingPass
-from mpitrain.models.network import Network
+from mpitrain.optim.rules import frozen_groups
+from mpitrain.strategies.stepper import Rank, Task
 from mpitrain.strategies.tree import Partials, Tree
 
 
 class Blocks:
     """A block is a group, with batch-norm statistics of its own, or without batch.group a rank's slice."""
 
-    def __init__(
-        self,
-        comm: Comm,
-        timers: Timers,
-        config: BatchConfig,
-        network: Network,
-        features: Callable[[Any], Any],
-        precision: str,
-        frozen: Collection[str],
-    ) -> None:
-        self._comm, self._timers, self._size, self._dim = comm, timers, config.size, network.dim
+    def __init__(self, task: Task, rank: Rank) -> None:
+        comm, config, network = rank.comm, task.config.batch, task.network
+        self._comm, self._timers, self._size, self._dim = comm, rank.timers, config.size, network.dim
         self.spans = even_ranges(config.size, config.size // config.group if config.group else comm.size)
         """The rows of each block."""
         self.tree = Tree(comm, len(self.spans))
@@ -38,21 +26,22 @@ class Blocks:
         first = sum(self.counts[: comm.rank])
         self.rows = range(first, first + self.counts[comm.rank])
         # A rank without rows must still join batch norm's sums. It embeds a row, and adds zeros for it.
-        self._stands_in = bool(self.own) and not self.rows
-        self.rows_to_load = range(1) if self._stands_in else self.rows
+        self._has_dummy_row = bool(self.own) and not self.rows
+        self.rows_to_load = range(1) if self._has_dummy_row else self.rows
         shared = comm.size > 1 and not config.group
-        self._pass = TrainingPass(network, features, precision, frozen, self._add_up if shared else None)
+        add_up, frozen = self._add_up if shared else None, frozen_groups(task.config.optim)
+        self._pass = TrainingPass(network, rank.loader.features, task.precision, frozen, add_up)
         self._kept: dict[int, Backward] = {}
 
     def _add_up(self, values: np.ndarray) -> np.ndarray:
         with self._timers("norm_sync"):
-            return self._comm.sum_over_ranks(np.zeros_like(values) if self._stands_in else values)
+            return self._comm.sum_over_ranks(np.zeros_like(values) if self._has_dummy_row else values)
 
     def _local(self, block: int) -> slice:
         span = self.spans[block]
         return (
             slice(0, 1)
-            if self._stands_in
+            if self._has_dummy_row
             else slice(span.start - self.rows.start, span.stop - self.rows.start)
         )
 
@@ -72,14 +61,14 @@ class Blocks:
             embeddings[self._local(block)], self._kept[block] = self._forward(batch, block)
         return embeddings[: len(self.rows)]
 
-    def backward(self, batch: Batch, slopes: np.ndarray) -> Partials:
+    def backward(self, batch: Batch, dembeddings: np.ndarray) -> Partials:
         """From the gradient of this rank's embeddings to its part of the network's."""
 
         def gradient(block: int) -> np.ndarray:
             backward = self._kept.pop(block, None) or self._forward(batch, block)[1]
             activity.beat()
-            if self._stands_in:
+            if self._has_dummy_row:
                 return np.zeros_like(backward(np.zeros((1, self._dim), np.float32), 0.0))
-            return backward(slopes[self._local(block)], len(self.spans[block]) / self._size)
+            return backward(dembeddings[self._local(block)], len(self.spans[block]) / self._size)
 
         return self.tree.add_own(gradient)

@@ -16,7 +16,7 @@ from mpitrain.training.run.claim import load_run_config
 from mpitrain.training.run.state import RunState
 
 if TYPE_CHECKING:
-    from mpitrain.training.dev_check import DevResult
+    from mpitrain.heads.head import Measures
 
 
 def find_run(config_or_run: Path) -> tuple[Path, Config]:
@@ -53,7 +53,7 @@ def check(
     base_vectors: list[str] | None,
     allow_commands: bool,
     allow_code: bool,
-) -> tuple[int, DevResult]:
+) -> tuple[int, Measures]:
     """Returns the checkpoint's step and its result."""
     with comm.together():
         run_dir, config = find_run(config_or_run)
@@ -69,33 +69,32 @@ def check(
                 f"{run_dir}: the run's network is the Python code {trained.model.name!r}, which checking it "
                 "would run. If you trust it, pass --allow-code."
             )
+        if base_vectors and not trained.data.base_vectors:
+            raise InputError(f"--base-vectors: {run_dir} is no piggyback run. Leave the option out.")
     # A run directory may be somebody else's, so only a config that the user names can allow commands.
     allow_commands = allow_commands or (config.data.allow_commands and not config_or_run.is_dir())
-    data_config = config.data.model_copy(update={"allow_commands": allow_commands})
+    data_config = config.data.model_copy(
+        update={"allow_commands": allow_commands, "base_vectors": base_vectors or config.data.base_vectors}
+    )
     with Watchdog(comm, run_dir if len(set(comm.hosts)) > 1 else None, config.parallel.timeout):
         start_tensorflow(comm, config.parallel.threads, not trained.model.is_custom)
         from mpitrain.data.corpus import open_corpus
         from mpitrain.frontend.record import FrontEnd
-        from mpitrain.heads.objective import BaseSystem
+        from mpitrain.heads.objective import make_heads
+        from mpitrain.heads.piggyback import BaseVectors
         from mpitrain.inference.embedder import Embedder
         from mpitrain.models.network import Network
-        from mpitrain.scoring.dplda import BaseScorer
-        from mpitrain.scoring.embeddings import read_embeddings
         from mpitrain.training.dev_check import DevCheck
-        from mpitrain.training.piggyback import vectors_for
         from mpitrain.training.result import weights_of
 
         frontend, weights = FrontEnd.from_json(state.frontend, run_dir), weights_of(checkpoint.arrays)
-        corpus, base = open_corpus(data, data_config, comm, frontend=frontend), None
+        corpus = open_corpus(data, data_config, comm, frontend=frontend)
         with comm.together():
             embedder = Embedder(Network(trained.model, frontend.dim), weights)
-            if trained.data.base_vectors:
-                stored = read_embeddings(
-                    *base_vectors or config.data.base_vectors, allow_commands=allow_commands
-                )
-                base = BaseSystem(BaseScorer.from_weights(weights), vectors_for(corpus, stored))
-                stored.require_dim(base.scorer.dim, "the model's base system")
-            elif base_vectors:
-                raise InputError(f"--base-vectors: {run_dir} is no piggyback run. Leave the option out.")
-        dev_check = DevCheck(trained.loss, corpus, state.classes, embedder, config.train.check_frames, base)
-        return checkpoint.step, dev_check.run(comm, weights)
+            base = BaseVectors(data_config, corpus) if trained.data.base_vectors else None
+            heads = make_heads(trained.loss, embedder.network.dim, state.classes, base=base)
+            for head in heads:
+                head.restore(checkpoint.arrays)
+        return checkpoint.step, DevCheck(heads, corpus, embedder, config.train.check_frames).run(
+            comm, weights
+        )

@@ -1,7 +1,6 @@
 """Find an asynchronous job's workers: real ranks, simulated workers, or those of a recorded run."""
 
 import logging
-from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -10,21 +9,13 @@ from mpitrain.config.schema import Config
 from mpitrain.errors import InputError
 from mpitrain.job.comm import Comm
 from mpitrain.optim.parameters import Weights
-from mpitrain.strategies.asynchronous.replay import RecordedStep, read_steps
+from mpitrain.strategies.asynchronous.replay import Cluster, read_steps
 from mpitrain.strategies.asynchronous.rules import DPLDA_SCALE
 from mpitrain.training.run import resume
 from mpitrain.training.run.checkpoints import Checkpoints
 from mpitrain.training.run.state import RunState
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Cluster:
-    workers: int
-    """In a replay, the largest number during the recorded run."""
-    record: list[RecordedStep] = field(default_factory=list)
-    """The steps of the run that is replayed."""
 
 
 def find_cluster(config: Config, comm: Comm, simulated: bool) -> tuple[Config, Cluster | None]:
@@ -43,7 +34,7 @@ def find_cluster(config: Config, comm: Comm, simulated: bool) -> tuple[Config, C
             "with `mpirun -n 2` or more, or use `mpitrain simulate`, which runs the workers in one process."
         )
     config = _with_default_scale(config)
-    cluster = Cluster(config.simulate.workers if simulated else comm.size - 1)
+    cluster = Cluster(config.simulate.workers if simulated else comm.size - 1, simulated)
     if simulated and config.simulate.replay:
         config, cluster = _replay(config, Path(config.simulate.replay))
     fewest = min((step.workers for step in cluster.record if step.workers), default=cluster.workers)
@@ -92,7 +83,9 @@ def _replay(config: Config, source: Path) -> tuple[Config, Cluster]:
         },
     }
     sections = {name: getattr(config, name).model_copy(update=keys) for name, keys in inherited.items()}
-    return config.model_copy(update=sections), Cluster(max(step.workers or 0 for step in record), record)
+    return config.model_copy(update=sections), Cluster(
+        max(step.workers or 0 for step in record), True, record
+    )
 
 
 def compare_weights(source: Path, step: int, weights: Weights) -> None:

@@ -1,59 +1,52 @@
 """The steps of a run, and what happens between them: checks, plateaus, rollbacks and checkpoints."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import ExitStack
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from contextlib import ExitStack, nullcontext
+from typing import Any
 
 import numpy as np
 
-from mpitrain.data.bad import BadList, BadUtterance
-from mpitrain.data.loader import OUTAGE, Batch
+from mpitrain.data.bad import BadList
+from mpitrain.data.loader import OUTAGE
 from mpitrain.errors import Failure, InputError, Stopped
+from mpitrain.heads.objective import LOSS_NAMES
 from mpitrain.job.activity import activity
-from mpitrain.job.comm import Comm
-from mpitrain.job.stopping import StopRequests
 from mpitrain.job.timers import Timers
 from mpitrain.optim import schedules
-from mpitrain.optim.parameters import Weights
-from mpitrain.strategies.strategy import Outcome, Strategy
+from mpitrain.report.timing import format_timing, save_timing
+from mpitrain.strategies.stepper import DataOutage, Step, Stepper
+from mpitrain.training.dev_check import format_measures
 from mpitrain.training.progress import Progress
 from mpitrain.training.run.folder import RunFolder
 from mpitrain.training.setup import Setup
-from mpitrain.training.timing_log import TimingLog
 
 log = logging.getLogger(__name__)
 
 
-class Work(NamedTuple):
-    """What a step did."""
-
-    outcome: Outcome
-    stop: str | None
-    utterances: np.ndarray
-    """Those that the log names if the outcome is not finite."""
-    metrics: dict[str, Any]
-    """More keys for the step's line in metrics.jsonl."""
-
-
-@dataclass
 class Loop:
-    setup: Setup
-    comm: Comm
-    timers: Timers
-    strategy: Strategy
-    folder: RunFolder
-    stop_requests: StopRequests
-    timing: TimingLog
-
-    def __post_init__(self) -> None:
-        self.config, self.state = self.setup.config, self.setup.state
-        self._bad: BadList | None = None
+    def __init__(
+        self, stepper: Stepper, setup: Setup, folder: RunFolder, timers: Timers, facts: dict[str, Any]
+    ) -> None:
+        """`facts` describe the job to the timing report."""
+        self.stepper, self.setup, self.folder, self.timers, self._facts = (
+            stepper,
+            setup,
+            folder,
+            timers,
+            facts,
+        )
+        self.comm, self.task, self.config, self.state = (
+            stepper.comm,
+            setup.task,
+            setup.task.config,
+            setup.state,
+        )
+        self._optim = self.config.optim
         self._progressed = False
-        self._new_lengths = set(self.setup.planner.lengths)
+        self._new_lengths = set(self.task.planner.lengths)
 
-    def run(self, batches: Iterator[Batch]) -> None:
+    def run(self) -> None:
         """Train to the last step, or raise Stopped after a checkpoint."""
         setup, state, train = self.setup, self.state, self.config.train
         with ExitStack() as stack:
@@ -63,84 +56,69 @@ class Loop:
                 progress = stack.enter_context(bar)
             with self.comm.together():
                 if self.comm.rank == 0:
-                    self._bad = BadList(self.folder.path, setup.corpus, self.config.data.max_bad_share)
-                    self._bad.add(setup.planner.skipped)
+                    self._bad = BadList(self.folder.path, self.task.corpus, self.config.data.max_bad_share)
+                    self._bad.add(self.task.planner.skipped)
             if state.step == 0:
                 if setup.steps == 0:
                     self._check()
                 self._save(regular=True)
             while state.step < setup.steps and not state.converged:
-                outcome, stop = self._step(batches)
+                result = self._step(state.step + 1)
                 if progress:
-                    progress.update(state.step, outcome.loss, self.timers.last("step"))
-                self._after_step(stop)
+                    progress.update(state.step, result.losses[0], self.timers.last("step"))
+                self.stepper.after_step(state.step)
+                self._after_step(result.stop)
+        self._report_timing(last=True)
 
-    def _step(self, batches: Iterator[Batch]) -> tuple[Outcome, str | None]:
-        config, state, timers = self.config, self.state, self.timers
-        step = state.step + 1
-        rate = state.rate_factor * schedules.learning_rate(config.optim, step, state.schedule_steps)
-        margin = schedules.margin(config.loss.multiclass, step, state.schedule_steps)
+    def _step(self, step: int) -> Step:
+        state, timers = self.state, self.timers
+        self._optim = self.stepper.optim(step)
+        rate = state.rate_factor * schedules.learning_rate(self._optim, step, state.schedule_steps)
+        margin = schedules.margin(self.config.loss.multiclass, step, state.schedule_steps)
         compiles = self._compiles(step)
         timers.begin_step(step, compiles)
-        with timers("step"), ExitStack() as stack:
-            if compiles:
-                stack.enter_context(activity.long_job())
-            outcome, stop, utterances, metrics = self._work(batches, step, rate, margin)
-        self._progressed |= outcome.finite
-        self._require_progress(stop)
+        try:
+            with timers("step"), activity.long_job() if compiles else nullcontext():
+                result = self.stepper.step(step, rate, margin)
+        except DataOutage as outage:
+            self._require_progress(str(outage))
+            self._save(regular=False)
+            raise self._stopped(str(outage)) from None
+        self._progressed |= result.finite
+        self._require_progress(result.stop)
+        if result.bad:
+            with self.comm.together():
+                if self.comm.rank == 0:
+                    self._bad.add(result.bad)
         state.step = step
-        values = outcome._asdict() | {"lr": rate, "seconds": timers.last("step")} | metrics
-        for head, settings in config.loss:
-            if not settings.weight:
-                values[f"loss_{head}"] = None
+        values = dict.fromkeys(LOSS_NAMES) | dict(zip(self.task.objective.names, result.losses, strict=True))
+        values |= {
+            "grad_norm": result.grad_norm,
+            "lr": rate,
+            "seconds": timers.last("step"),
+            **result.metrics,
+        }
         self.folder.record("step", step, values)
-        state.skips_in_a_row = 0 if outcome.finite else state.skips_in_a_row + 1
-        if not outcome.finite:
-            self._note_skip(utterances)
-        elif state.regular[-1] == step - 1:
-            state.sound_step = step - 1
-        return outcome, stop
-
-    def _work(self, batches: Iterator[Batch], step: int, rate: float, margin: float) -> Work:
-        """A subclass replaces this to take its steps in another way."""
-        with self.timers("batch"):
-            batch = next(batches)
-        with self.timers("sync"):
-            stop = self._sync(step, batch)
-        return Work(self.strategy.step(batch, rate, margin), stop, batch.plan.utterances, {})
+        state.skips_in_a_row = 0 if result.finite else state.skips_in_a_row + 1
+        if not result.finite:
+            self._note_skip(result.utterances)
+        elif result.weights_step >= state.regular[-1]:
+            state.sound_step = state.regular[-1]
+        return result
 
     def _compiles(self, step: int) -> bool:
         """Whether this is the job's first step with its crop length."""
         before = len(self._new_lengths)
         if before:
-            self._new_lengths.discard(self.setup.planner.frames(step))
+            self._new_lengths.discard(self.task.planner.frames(step))
         return len(self._new_lengths) < before
 
-    def _sync(self, step: int, batch: Batch) -> str | None:
-        """Check that all ranks hold the same batch. Returns the reason to stop, if any rank has one."""
-        comm, reason = self.comm, self.stop_requests.reason()
-        mine = np.array(
-            [[step, batch.plan.digest(), bool(reason or batch.problems or batch.outage)]], np.int64
-        )
-        everyone = comm.allgather_rows(mine, [1] * comm.size)
-        for rank in np.flatnonzero((everyone[:, :2] != everyone[0, :2]).any(1)):
-            raise Failure(
-                f"rank {rank} on {comm.hosts[rank]} holds another batch than rank 0 at step {step}. "
-                "Check that all ranks have the same data and the same version of numpy.",
-                everywhere=True,
-            )
-        if not everyone[:, 2].any():
-            return None
-        reasons, problems, outages = zip(*comm.collect([reason, batch.problems, batch.outage]), strict=True)
-        if outage := next(filter(None, outages), None):
-            # Before the step, so that the next job takes it with the planned data.
-            self._require_progress(outage)
-            self._save(regular=False)
-            raise self._stopped(outage)
-        with comm.together():
-            if self._bad is not None:
-                self._bad.add([BadUtterance(*problem) for found in problems for problem in found])
-        return next(filter(None, reasons), None)
+    def _report_timing(self, last: bool) -> None:
+        timings = self.stepper.timings(last)
+        hosts, snapshots = [host for host, _ in timings], [snapshot for _, snapshot in timings]
+        if self.comm.rank == 0 and snapshots[0]["steps"] + snapshots[0]["warm_up_steps"]:
+            save_timing(self.folder.path, snapshots, hosts, self._facts)
+            log.info("%s", format_timing(snapshots, hosts, self._facts))
 
     def _after_step(self, stop: str | None) -> None:
         state, train = self.state, self.config.train
@@ -153,7 +131,7 @@ class Loop:
         if last or regular or stop or state.best_step != best:
             self._save(regular)
         if not last and (stop or state.step % train.timing_every == 0):
-            self.timing.report()
+            self._report_timing(last=False)
         if stop and not last:
             raise self._stopped(stop)
 
@@ -167,7 +145,7 @@ class Loop:
         """Status 75 asks for a requeue, which would never end if the data is gone for good."""
         if stop and stop.startswith(OUTAGE) and not self._progressed:
             raise InputError(
-                f"{self.setup.corpus.path}: this job could not take a step, because of {stop}. "
+                f"{self.task.corpus.path}: this job could not take a step, because of {stop}. "
                 "Restore the files, and the same command goes on.",
                 everywhere=True,
             )
@@ -179,24 +157,20 @@ class Loop:
                 -(train.average if train.final == "average" else 1) :
             ]
         with self.timers("checkpoint"):
-            arrays = self._arrays()
+            arrays = self.stepper.gather_state() | self.setup.constants
             with self.comm.together():
                 self.folder.save(state, arrays)
 
-    def _arrays(self) -> Weights:
-        """What a checkpoint holds. Collective."""
-        return self.strategy.gather_state() | self.setup.fixed
-
     def _check(self) -> None:
-        state, optim = self.state, self.config.optim
+        state, optim = self.state, self._optim
         if self.setup.dev_check is None:
             return
         with self.timers("check"):
-            result = self.setup.dev_check.run(self.comm, self.strategy.weights())
+            result = self.setup.dev_check.run(self.comm, self.stepper.weights())
         # Ranks on different processors may differ in the last bit, and must still decide alike.
-        loss = self.comm.share(result.loss)
-        self.folder.record("check", state.step, result._asdict())
-        log.info("dev check at step %d: %s", state.step, result)
+        loss = self.comm.share(result["loss"])
+        self.folder.record("check", state.step, result)
+        log.info("dev check at step %d: %s", state.step, format_measures(result))
         if loss is not None and (state.best_loss is None or loss < state.best_loss):
             state.best_step, state.best_loss, state.stale_checks = state.step, loss, 0
         elif optim.schedule == "plateau" and state.step % self.config.train.check_every == 0:
@@ -205,16 +179,16 @@ class Loop:
                 self._leave_plateau()
 
     def _leave_plateau(self) -> None:
-        state, optim = self.state, self.config.optim
+        state, optim = self.state, self._optim
         state.stale_checks = 0
         self._go_back("restore", state.best_step, f"No better dev loss in {optim.patience} checks")
         if state.rate_factor * schedules.peak_rate(optim) < schedules.final_rate(optim):
             state.converged = True
             log.info("The rate is below its minimum, %g: training ends here.", schedules.final_rate(optim))
 
-    def _note_skip(self, utterances: np.ndarray) -> None:
+    def _note_skip(self, utterances: Sequence[int] | np.ndarray) -> None:
         if self.comm.rank == 0:
-            ids = list(dict.fromkeys(self.setup.corpus.id(index) for index in utterances))
+            ids = list(dict.fromkeys(self.task.corpus.id(index) for index in utterances))
             self.folder.record("skip", self.state.step, {"utterances": ids})
             message = "step %d is skipped: its loss or gradient is not finite. Its utterances: %s"
             log.warning(message, self.state.step, " ".join(ids))
@@ -232,6 +206,8 @@ class Loop:
         state.rollbacks += 1
         state.skips_in_a_row = 0
         self._go_back("rollback", state.sound_step, f"{train.max_skips} steps in a row were not finite")
+        # The checkpoints that were just given up must never count as sound.
+        state.regular = [step for step in state.regular if step < state.sound_step] + [state.sound_step]
 
     def _go_back(self, event: str, step: int | None, cause: str) -> None:
         """Take the arrays of a checkpoint and halve the rate. The step, and so the batches, go on."""
@@ -242,7 +218,7 @@ class Loop:
             except InputError as error:
                 log.warning("%s The weights stay as they are.", error)
         if self.comm.share(bool(arrays)):
-            self.strategy.load_state(arrays)
+            self.stepper.load_state(arrays)
             log.info("%s: back to the weights of step %d, at half the rate.", cause, step)
         self.state.rate_factor /= 2
         self.folder.record(event, self.state.step, {"to": step, "rate_factor": self.state.rate_factor})

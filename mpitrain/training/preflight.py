@@ -3,6 +3,8 @@
 import logging
 from pathlib import Path
 
+import numpy as np
+
 from mpitrain.config.schema import Config, ModelConfig
 from mpitrain.data.plan import require_frames, require_speakers
 from mpitrain.errors import InputError
@@ -15,9 +17,17 @@ from mpitrain.optim.rules import frozen_groups
 from mpitrain.scoring.backend import read_backend
 from mpitrain.scoring.dplda import head_from_backend
 from mpitrain.scoring.embeddings import read_embeddings
-from mpitrain.training.start import require_same_network
 
 log = logging.getLogger(__name__)
+
+
+def _require_same_network(config: Config, network: Network, init: StoredModel) -> None:
+    if any(np.shape(init.weights.get(slot.name, [])) != slot.shape for slot in network.layout.slots):
+        theirs = ", ".join(f"{key}: {value}" for key, value in init.model.model_dump().items())
+        raise InputError(
+            f"train.init: the network of {config.train.init} ({theirs}) is not this config's. "
+            "Give `model` those values."
+        )
 
 
 def check_inputs(config: Config, init: StoredModel | None) -> None:
@@ -28,7 +38,7 @@ def check_inputs(config: Config, init: StoredModel | None) -> None:
         network = Network(config.model, (init.frontend if init else FrontEnd(config.features)).dim)
         require_frames(config.batch, network.context)
         if init:
-            require_same_network(config, network, init)
+            _require_same_network(config, network, init)
         if dplda.init:
             head_from_backend(dplda.init, network.dim)
     if data.base_vectors and dplda.base_backend:

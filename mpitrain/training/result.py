@@ -9,6 +9,7 @@ from mpitrain.inference.folder import StoredModel, write_model
 from mpitrain.job.comm import Comm
 from mpitrain.optim.parameters import Weights
 from mpitrain.training.dev_check import embed_on_ranks
+from mpitrain.training.run.averaging import averaged_steps
 from mpitrain.training.run.checkpoints import Checkpoints
 from mpitrain.training.run.folder import RunFolder
 from mpitrain.training.setup import Setup, share_arrays
@@ -34,11 +35,11 @@ def average(checkpoints: Checkpoints, steps: list[int]) -> Weights:
 
 
 def _chosen_steps(setup: Setup) -> list[int]:
-    state, train = setup.state, setup.config.train
+    state, train = setup.state, setup.task.config.train
     if train.final == "best" and state.best_step is not None:
         return [state.best_step]
     if train.final == "average":
-        return sorted({*state.regular, state.step} - {0})[-train.average :] or [0]
+        return averaged_steps(state, setup.task.config)
     return [state.step]
 
 
@@ -54,20 +55,20 @@ def _whole(checkpoints: Checkpoints, steps: list[int], last: int) -> list[int]:
 
 
 def write_result(setup: Setup, comm: Comm, folder: RunFolder) -> None:
-    config, steps, weights = setup.config, _chosen_steps(setup), {}
+    config, steps, weights = setup.task.config, _chosen_steps(setup), {}
     with comm.together():
         if comm.rank == 0:
             steps = _whole(folder.checkpoints, steps, setup.state.step)
             weights = average(folder.checkpoints, steps)
     weights = share_arrays(comm, weights)
     setup.embedder.set_weights(weights)
-    usable = np.asarray(setup.planner.usable)
+    usable = np.asarray(setup.task.planner.usable)
     sample = usable[np.unique(np.linspace(0, len(usable) - 1, MEAN_UTTERANCES).round().astype(int))]
-    embeddings, _ = embed_on_ranks(comm, setup.embedder, setup.corpus, sample, config.train.check_frames)
+    embeddings, _ = embed_on_ranks(comm, setup.embedder, setup.task.corpus, sample, config.train.check_frames)
     weights["embedding.mean"] = embeddings.sum(0, dtype=np.float64) / max(len(embeddings), 1)
     method = config.scoring.method or ("dplda" if config.loss.dplda.weight else "cosine")
     model = StoredModel(
-        config.model, setup.corpus.frontend, weights, setup.state.classes, method, config.loss, steps[-1]
+        config.model, setup.task.corpus.frontend, weights, setup.state.classes, method, config.loss, steps[-1]
     )
     with comm.together():
         if comm.rank == 0:

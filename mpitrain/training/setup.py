@@ -1,6 +1,5 @@
 """From a config and perhaps a checkpoint to everything that training needs, checked before any step."""
 
-import hashlib
 import logging
 import math
 from dataclasses import asdict, dataclass, replace
@@ -8,48 +7,41 @@ from dataclasses import asdict, dataclass, replace
 import numpy as np
 
 from mpitrain.config.schema import Config
-from mpitrain.data.corpus import Corpus, open_corpus
+from mpitrain.data.corpus import open_corpus
 from mpitrain.data.plan import Planner
 from mpitrain.device.runtime import has_fast_bfloat16
 from mpitrain.errors import InputError
 from mpitrain.frontend.record import FrontEnd
-from mpitrain.heads.objective import BaseSystem, Objective, head_slots
+from mpitrain.heads.head import START, Head
+from mpitrain.heads.objective import Objective, make_heads
+from mpitrain.heads.piggyback import BaseVectors
 from mpitrain.inference.embedder import Embedder
 from mpitrain.inference.folder import StoredModel
 from mpitrain.job.activity import activity
 from mpitrain.job.comm import Comm
 from mpitrain.models.network import Network
-from mpitrain.optim.parameters import Layout, Weights
+from mpitrain.optim.parameters import Weights
 from mpitrain.optim.rules import frozen_groups
-from mpitrain.scoring.dplda import BaseScorer
-from mpitrain.scoring.embeddings import read_embeddings
+from mpitrain.strategies.stepper import Task
 from mpitrain.training import agreement, preflight
 from mpitrain.training.dev_check import DevCheck
-from mpitrain.training.piggyback import vectors_for
 from mpitrain.training.run import resume
 from mpitrain.training.run.state import RunState
-from mpitrain.training.start import ANCHOR, starting_arrays
 
 log = logging.getLogger(__name__)
-
-FIXED = ("base.", ANCHOR)
-"""Prefixes of the arrays that a checkpoint keeps and training never changes."""
 
 
 @dataclass(frozen=True)
 class Setup:
-    config: Config
+    task: Task
     steps: int
     segments: int
-    """Of a step."""
+    """Segments in one step."""
     state: RunState
-    corpus: Corpus
-    planner: Planner
-    network: Network
-    objective: Objective
     embedder: Embedder
     dev_check: DevCheck | None
-    fixed: Weights
+    constants: Weights
+    """The heads' arrays that a checkpoint keeps and training never changes."""
 
 
 def share_arrays(comm: Comm, arrays: Weights) -> Weights:
@@ -94,6 +86,33 @@ def _state(earlier: RunState | None, config: Config, steps: int, now: RunState) 
     return state
 
 
+def _starting_values(
+    config: Config, network: Network, heads: list[Head], init: StoredModel | None
+) -> Weights:
+    arrays = network.initial_weights(config.seed)
+    if init:
+        arrays = {name: init.weights[name] for name in arrays}
+        log.info("Loaded the network of %s: %s values.", config.train.init, f"{network.layout.size:,}")
+    for head in heads:
+        arrays |= head.starting_values(config.seed, init)
+    return arrays
+
+
+def _restore_heads(
+    comm: Comm, network: Network, heads: list[Head], arrays: Weights
+) -> tuple[Objective, Weights]:
+    """From rank 0's arrays. Also returns the heads' constants."""
+    names = [
+        name for name in arrays if "/" not in name.removeprefix(START) and name not in network.layout.spans
+    ]
+    shared = share_arrays(comm, {name: arrays[name] for name in names})
+    with comm.together():
+        for head in heads:
+            head.restore(shared)
+    objective = Objective(heads)
+    return objective, {name: array for name, array in shared.items() if name not in objective.layout.spans}
+
+
 def set_up(
     config: Config,
     comm: Comm,
@@ -101,7 +120,7 @@ def set_up(
     earlier: RunState | None,
     arrays: Weights,
     init: StoredModel | None,
-    batches_a_step: int = 1,
+    batches_per_step: int = 1,
 ) -> tuple[Setup, Weights]:
     """`arrays` are rank 0's from the checkpoint. Also returns the arrays that rank 0 starts from."""
     resuming = earlier is not None and earlier.step > 0
@@ -131,20 +150,17 @@ def set_up(
     with comm.together(), activity.long_job():
         network = Network(config.model, corpus.frontend.dim)
         planner = Planner(corpus, config, network.context)
-        paths = config.data.base_vectors
-        base = read_embeddings(*paths, allow_commands=config.data.allow_commands) if paths else None
-        vectors = vectors_for(corpus, base) if base else None
-        dev_vectors = vectors_for(dev, base) if base and dev is not None else None
+        base = BaseVectors(config.data, corpus, dev) if config.data.base_vectors else None
     digests = {
         "data.train": corpus.digest,
         "data.dev": None if dev is None else dev.digest,
-        "data.base_vectors": None if vectors is None else hashlib.sha256(vectors.data).hexdigest(),
+        "data.base_vectors": base.digest if base else None,
     }
     agreement.require_agreement(comm, {f"the content of {key}": digest for key, digest in digests.items()})
     for opened in (corpus,) if dev is None else (corpus, dev):
         agreement.require_same_features(comm, opened)
 
-    steps, segments = config.train.steps, batches_a_step * config.batch.size
+    steps, segments = config.train.steps, batches_per_step * config.batch.size
     if steps is None:
         steps = math.ceil(config.train.epochs * len(planner.usable) / segments)
     classes, precision = list(planner.class_names), _precision(config, comm, earlier)
@@ -153,33 +169,23 @@ def set_up(
         schedule_steps=config.optim.schedule_steps or steps,
     )  # fmt: skip
     state = _state(earlier, config, steps, now)
+    heads = make_heads(config.loss, network.dim, classes, frozen_groups(config.optim), base)
     with comm.together(), activity.long_job():
         if comm.rank == 0 and not resuming:
-            arrays = starting_arrays(config, network, classes, init)
-            if vectors is not None:
-                arrays |= BaseScorer.fit(vectors, corpus.labels, config.loss.dplda.base_backend).arrays()
-    fixed = share_arrays(comm, {name: array for name, array in arrays.items() if name.startswith(FIXED)})
-
-    def base_system(vectors: np.ndarray | None) -> BaseSystem | None:
-        return None if vectors is None else BaseSystem(BaseScorer.from_weights(fixed), vectors)
-
-    head_dim = comm.share(len(arrays.get("dplda.c", ())))
-    heads = Layout(head_slots(config.loss, network.dim, head_dim, len(classes), vectors is not None))
-    preflight.warn_of_settings(config, network, heads)
-    anchors = {name.removeprefix(ANCHOR): array for name, array in fixed.items() if name.startswith(ANCHOR)}
-    objective = Objective(config.loss, heads, frozen_groups(config.optim), anchors, base_system(vectors))
+            arrays = _starting_values(config, network, heads, init)
+    objective, constants = _restore_heads(comm, network, heads, arrays)
+    preflight.warn_of_settings(config, network, objective.layout)
     embedder = Embedder(network, network.layout.unpack(np.zeros(network.layout.size, np.float32)))
     dev_check = None
     if dev is not None:
-        dev_check = DevCheck(
-            config.loss, dev, classes, embedder, config.train.check_frames, base_system(dev_vectors)
-        )
+        dev_check = DevCheck(heads, dev, embedder, config.train.check_frames)
         if not dev_check.has_loss and (config.optim.schedule == "plateau" or config.train.final == "best"):
             raise InputError(
                 f"data.dev: {dev.path} gives no loss to follow, since its speakers are new and there is no "
                 "DPLDA head. Use dev utterances of the training speakers.",
                 everywhere=True,
             )
-    return Setup(
-        config, steps, segments, state, corpus, planner, network, objective, embedder, dev_check, fixed
-    ), arrays
+    task = Task(
+        config, corpus, planner, network, objective, state.precision, state.step, state.schedule_steps
+    )
+    return Setup(task, steps, segments, state, embedder, dev_check, constants), arrays

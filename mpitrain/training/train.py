@@ -87,10 +87,8 @@ def train(config: Config, comm: Comm, simulated: bool = False) -> None:
             )
         start_tensorflow(comm, threads, not config.model.is_custom)
         with activity.long_job():
-            from mpitrain.training.asynchronous import train_asynchronously
-            from mpitrain.training.importance import train_by_importance
             from mpitrain.training.setup import set_up
-            from mpitrain.training.synchronous import train_synchronously
+            from mpitrain.training.steps import run_steps
 
         batches = config.server.quorum(cluster.workers) if cluster else 1
         setup, arrays = set_up(config, comm, threads, earlier, arrays, init, batches)
@@ -105,12 +103,7 @@ def train(config: Config, comm: Comm, simulated: bool = False) -> None:
             averaging.adopt_checkpoints(state, earlier, config, on_disk, bool(at_end))
         if not state.step:
             averaging.warn_if_alone(config, setup.steps)
-        if cluster:
-            train_asynchronously(setup, comm, folder, stop_requests, arrays, cluster)
-        elif config.sampling.kind == "importance":
-            train_by_importance(setup, comm, folder, stop_requests, arrays)
-        else:
-            train_synchronously(setup, comm, folder, stop_requests, arrays)
+        run_steps(setup, comm, folder, stop_requests, arrays, cluster)
 
 
 def _remove_if_empty(folder: Path) -> None:

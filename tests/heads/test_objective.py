@@ -10,8 +10,7 @@ from scipy.stats import multivariate_normal
 
 from mpitrain.config.schema import LossConfig
 from mpitrain.heads import dplda, multiclass
-from mpitrain.heads.objective import Objective, head_slots
-from mpitrain.optim.parameters import Layout
+from mpitrain.heads.objective import Objective, make_heads
 from mpitrain.scoring.dplda import from_two_covariance
 
 DIM, HEAD_DIM, CLASSES = 6, 4, 5
@@ -19,7 +18,10 @@ DIM, HEAD_DIM, CLASSES = 6, 4, 5
 
 def make(config, labels=(0, 0, 1, 1, 2, 2, 2), originals=(0, 1, 2, 3, 4, 5, 5), start=None):
     random = np.random.default_rng(0)
-    layout = Layout(head_slots(config, DIM, HEAD_DIM, CLASSES, False))
+    heads = make_heads(config, DIM, [str(number) for number in range(CLASSES)])
+    heads[0].restore({"dplda.c": np.zeros(HEAD_DIM)} | (start or {}))
+    objective = Objective(heads)
+    layout = objective.layout
     weights = {slot.name: random.normal(0, 0.5, slot.shape) for slot in layout.slots}
     for name in "dplda.P", "dplda.Q":
         weights[name] = weights[name] + weights[name].T
@@ -30,7 +32,7 @@ def make(config, labels=(0, 0, 1, 1, 2, 2, 2), originals=(0, 1, 2, 3, 4, 5, 5), 
         pair_weights=None,
     )
     embeddings = random.normal(size=(len(labels), DIM)).astype("f")
-    return Objective(config, layout, start=start), layout.pack(weights), embeddings, plan
+    return objective, layout.pack(weights), embeddings, plan
 
 
 def by_hand(config, w, e, plan, margin):
@@ -64,7 +66,7 @@ def by_hand(config, w, e, plan, margin):
 def test_loss_and_gradient_equal_the_formulas(head):
     config = LossConfig(multiclass=head)
     objective, heads, embeddings, plan = make(config)
-    found = objective.slopes(heads, embeddings, plan, range(7), 0.2)
+    found = objective.gradients(heads, embeddings, plan, range(7), 0.2)
 
     def loss(heads, embeddings):
         return by_hand(config, objective.layout.unpack(heads), embeddings, plan, 0.2)
@@ -80,9 +82,9 @@ def test_loss_and_gradient_equal_the_formulas(head):
 
 def test_blocks_of_rows_add_up_to_the_whole():
     config = LossConfig(dplda={"regularisation": 0.1})
-    objective, heads, embeddings, plan = make(config, start={"dplda.k": np.float32(3)})
+    objective, heads, embeddings, plan = make(config, start={"start/dplda.k": np.float32(3)})
     whole, *blocks = (
-        objective.slopes(heads, embeddings, plan, r, 0.1) for r in (range(7), range(3), range(3, 7))
+        objective.gradients(heads, embeddings, plan, r, 0.1) for r in (range(7), range(3), range(3, 7))
     )
     for expected, *parts in zip(whole, *blocks, strict=True):
         np.testing.assert_allclose(sum(parts), expected, rtol=1e-4, atol=1e-5)
@@ -96,7 +98,7 @@ def test_blocks_of_rows_add_up_to_the_whole():
 def test_both_losses_are_one_when_nothing_is_known():
     objective, heads, embeddings, plan = make(LossConfig(multiclass={"kind": "softmax"}))
     np.testing.assert_allclose(
-        objective.slopes(0 * heads, embeddings, plan, range(7), 0).losses[1:], 1, rtol=1e-5
+        objective.gradients(0 * heads, embeddings, plan, range(7), 0).losses[1:], 1, rtol=1e-5
     )
 
 
@@ -108,7 +110,7 @@ def test_a_missing_kind_of_pair_is_dropped(labels, originals):
     objective, heads, embeddings, plan = make(config, labels, originals)
     expected = by_hand(config, objective.layout.unpack(heads), embeddings, plan, 0.0)
     np.testing.assert_allclose(
-        objective.slopes(heads, embeddings, plan, range(3), 0).losses, expected, rtol=1e-4
+        objective.gradients(heads, embeddings, plan, range(3), 0).losses, expected, rtol=1e-4
     )
 
 

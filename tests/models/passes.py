@@ -13,6 +13,7 @@ def results():
     import tensorflow as tf
 
     from mpitrain.inference.embedder import Embedder
+    from mpitrain.models.convolution import Geometry
     from mpitrain.models.cpu import convolution
     from mpitrain.models.forward import TrainingPass
     from mpitrain.models.network import Network
@@ -29,11 +30,11 @@ def results():
     embedder = Embedder(network, network.initial_weights(0))
     found["extracted"] = embedder.embed([17], lambda item, start, stop: features[item, start:stop])[0]
 
-    for size, stride in (3, 1), (3, 2), (1, 2):
+    for size, stride in (3, (1, 1)), (3, (2, 2)), (3, (1, 2)), (1, (2, 2)):
         inputs = [tf.constant(random.normal(size=s), "float32") for s in [(2, 9, 8, 8), (size, size, 8, 16)]]
         with tf.GradientTape() as tape:
             tape.watch(inputs)
-            y = convolution.over_image(*inputs, stride)
+            y = convolution.for_training(*inputs, Geometry(stride, padding=size // 2))
         arrays = [y, *tape.gradient(y, inputs, y)]
         found |= {f"image {size} {stride} {k}": x.numpy() for k, x in enumerate(arrays)}
     return found

@@ -62,9 +62,11 @@ def test_so_are_those_of_a_users_network():
 
 
 def test_a_users_gradient_is_right_through_a_loop_and_a_lookup():
-    network, weights, features, slopes = problem(4, 12, name=OWN)
-    expected, gradients = differentiate(lambda w: network.apply(TextbookLayers(w), features), weights, slopes)
-    embeddings, found = tuned(network, weights, features, slopes, sum_over_ranks=lambda values: values)
+    network, weights, features, upstream = problem(4, 12, name=OWN)
+    expected, gradients = differentiate(
+        lambda w: network.apply(TextbookLayers(w), features), weights, upstream
+    )
+    embeddings, found = tuned(network, weights, features, upstream, sum_over_ranks=lambda values: values)
     np.testing.assert_allclose(embeddings, expected, atol=1e-5)
     assert len(gradients) == 12
     assert_same_gradients(found, gradients, 1e-3)

@@ -7,6 +7,7 @@ import tensorflow as tf
 from mpitrain.config.schema import ModelConfig
 from mpitrain.models import kernels
 from mpitrain.models.batch_norm import Exchange
+from mpitrain.models.convolution import Geometry, convolve
 from mpitrain.models.cpu import convolution
 from mpitrain.models.forward import TrainingPass
 from mpitrain.models.network import Network
@@ -62,19 +63,19 @@ def problem(rows, frames, **model):
     return network, weights, features.astype("f"), random.normal(size=(rows, network.dim)).astype("f")
 
 
-def tuned(network, weights, features, slopes, row_weights=None, **options):
+def tuned(network, weights, features, upstream, row_weights=None, **options):
     training = TrainingPass(network, lambda payload: payload[0], **options)
     training.use(network.layout.pack(weights))
     embeddings, backward = training.forward((features,), row_weights)
-    return embeddings, network.layout.unpack(backward(slopes, 1.0))
+    return embeddings, network.layout.unpack(backward(upstream, 1.0))
 
 
-def differentiate(function, weights, slopes):
+def differentiate(function, weights, upstream):
     weights = {name: tf.constant(x) for name, x in weights.items()}
     with tf.GradientTape() as tape:
         tape.watch(weights)
         embeddings = function(weights)
-    gradients = tape.gradient(embeddings, weights, tf.constant(slopes, embeddings.dtype))
+    gradients = tape.gradient(embeddings, weights, tf.constant(upstream, embeddings.dtype))
     return embeddings.numpy(), {
         name: tf.convert_to_tensor(g).numpy() for name, g in gradients.items() if g is not None
     }
@@ -97,11 +98,11 @@ def assert_same_gradients(found, expected, tolerance):
 def test_xvector_equals_the_textbook_version(precision, forward, backward):
     """Wide and long enough for the compiled kernels and Winograd's transform. Rounding flips a few ReLUs,
     which is most of a gradient's error."""
-    network, weights, features, slopes = problem(16, 85, width=128)
+    network, weights, features, upstream = problem(16, 85, width=128)
     assert kernels.WORTH_COMPILING < 16 * (85 - 14) * 128
     exact = {name: x.astype("d") for name, x in weights.items()}
-    expected, gradients = differentiate(lambda w: textbook_xvector(w, features.astype("d")), exact, slopes)
-    embeddings, found = tuned(network, weights, features, slopes, precision=precision)
+    expected, gradients = differentiate(lambda w: textbook_xvector(w, features.astype("d")), exact, upstream)
+    embeddings, found = tuned(network, weights, features, upstream, precision=precision)
     assert error(embeddings, expected) < forward
     assert len(gradients) == 14
     assert_same_gradients(found, gradients, backward)
@@ -111,59 +112,77 @@ def test_xvector_equals_the_textbook_version(precision, forward, backward):
     ("model", "frames"), [({"name": "ecapa", "width": 64}, 90), ({"name": "resnet34", "width": 4}, 37)]
 )
 def test_other_networks_equal_their_textbook_layers(model, frames):
-    network, weights, features, slopes = problem(8, frames, **model)
-    expected, gradients = differentiate(lambda w: network.apply(TextbookLayers(w), features), weights, slopes)
-    embeddings, found = tuned(network, weights, features, slopes, sum_over_ranks=lambda values: values)
+    network, weights, features, upstream = problem(8, frames, **model)
+    expected, gradients = differentiate(
+        lambda w: network.apply(TextbookLayers(w), features), weights, upstream
+    )
+    embeddings, found = tuned(network, weights, features, upstream, sum_over_ranks=lambda values: values)
     assert error(embeddings, expected) < 1e-4
     assert set(gradients) == {slot.name for slot in network.layout.slots if slot.kind == "trained"}
     assert_same_gradients(found, gradients, 0.01)
 
 
+def by_definition(x, kernel, geometry):
+    """A sum over the taps, each a product with a shifted and thinned copy of the input."""
+    (time_stride, frequency_stride), dilation, padding = geometry
+    if x.shape.rank == 3:
+        x = tf.transpose(tf.pad(x, [[padding] * 2, [0, 0], [0, 0]]), [1, 0, 2])[:, :, None]
+        y = by_definition(x, kernel[:, None], Geometry((time_stride, 1), dilation))
+        return tf.transpose(y[:, :, 0], [1, 0, 2])
+    x = tf.pad(x, [[0, 0], [padding] * 2, [padding] * 2, [0, 0]])
+    frames, bins = (x.shape[axis + 1] - dilation * (kernel.shape[axis] - 1) for axis in (0, 1))
+    return sum(
+        x[:, i * dilation :, j * dilation :][:, :frames:time_stride, :bins:frequency_stride] @ kernel[i, j]
+        for i, j in np.ndindex(*kernel.shape[:2])
+    )
+
+
 @pytest.mark.parametrize(("dtype", "tolerance"), [(tf.float32, 1e-5), (tf.bfloat16, 0.01)])
 @pytest.mark.parametrize(
-    ("shape", "taps", "setting"),
+    ("shape", "taps", "geometry"),
     [
-        ((23, 3, 128), (3,), (3, 0)),
-        ((23, 3, 128), (3,), (2, 2)),
-        ((23, 3, 8), (5,), (2, 4)),
-        ((2, 9, 7, 64), (3, 3), (1,)),
-        ((2, 9, 7, 128), (3, 3), (1,)),
+        ((23, 3, 128), (3,), Geometry(dilation=3)),
+        ((23, 3, 128), (3,), Geometry(dilation=2, padding=2)),
+        ((23, 3, 8), (5,), Geometry(dilation=2, padding=4)),
+        ((23, 3, 8), (5,), Geometry((2, 1), padding=2)),
+        ((2, 9, 7, 64), (3, 3), Geometry(padding=1)),
+        ((2, 9, 7, 8), (3, 3), Geometry((1, 2), padding=1)),
+        ((2, 9, 7, 128), (3, 3), Geometry(padding=1)),
     ],
 )
-def test_convolutions_equal_tensorflows(shape, taps, setting, dtype, tolerance):
+def test_convolutions_equal_their_definition(shape, taps, geometry, dtype, tolerance):
     random = np.random.default_rng(0)
     inputs = {"x": random.normal(size=shape), "kernel": random.normal(size=(*taps, shape[-1], 136))}
     inputs = {name: x.astype("f") for name, x in inputs.items()}
+    x, kernel = map(tf.constant, inputs.values())
 
     def plain(w):
-        if len(taps) == 2:
-            return tf.nn.conv2d(w["x"], w["kernel"], 1, "SAME")
-        x = tf.pad(tf.transpose(w["x"], [1, 0, 2]), [[0, 0], [setting[1]] * 2, [0, 0]])
-        return tf.transpose(tf.nn.convolution(x, w["kernel"], dilations=setting[0]), [1, 0, 2])
+        return by_definition(w["x"], w["kernel"], geometry)
 
     def ours(w):
-        function = convolution.over_image if len(taps) == 2 else convolution.over_time
-        return tf.cast(function(tf.cast(w["x"], dtype), w["kernel"], *setting), tf.float32)
+        return tf.cast(convolution.for_training(tf.cast(w["x"], dtype), w["kernel"], geometry), tf.float32)
 
-    slopes = random.normal(size=plain(inputs).shape)
-    (expected, gradients), (output, found) = (differentiate(f, inputs, slopes) for f in (plain, ours))
+    upstream = random.normal(size=by_definition(x, kernel, geometry).shape)
+    (expected, gradients), (output, found) = (differentiate(f, inputs, upstream) for f in (plain, ours))
     assert error(output, expected) < tolerance
     assert_same_gradients(found, gradients, tolerance)
+    for product in convolve, convolution.for_inference:
+        assert error(product(x, kernel, geometry), expected) < 1e-5
 
 
 def test_a_row_of_weight_two_counts_as_two_rows():
-    network, weights, features, slopes = problem(6, 30, width=16)
+    network, weights, features, upstream = problem(6, 30, width=16)
     twice = [0, 1, 2, 3, 4, 5, 0]
-    expected, gradients = tuned(network, weights, features[twice], slopes[twice])
+    expected, gradients = tuned(network, weights, features[twice], upstream[twice])
     row_weights = np.array([2, 1, 1, 1, 1, 1], "f")
-    embeddings, found = tuned(network, weights, features, slopes * row_weights[:, None], row_weights)
+    embeddings, found = tuned(network, weights, features, upstream * row_weights[:, None], row_weights)
     assert error(embeddings, expected[:6]) < 1e-4
     assert_same_gradients(found, gradients, 1e-3)
 
 
 def test_observed_statistics_make_inference_agree_with_training():
-    network, weights, features, slopes = problem(6, 30, width=16)
-    embeddings, found = tuned(network, weights, features, slopes)
+    network, weights, features, upstream = problem(6, 30, width=16)
+    embeddings, found = tuned(network, weights, features, upstream)
     weights |= {slot.name: found[slot.name] for slot in network.layout.slots if slot.kind == "statistic"}
     assert error(network.embed(weights, features), embeddings) < 1e-4
 
@@ -171,8 +190,8 @@ def test_observed_statistics_make_inference_agree_with_training():
 @pytest.mark.parametrize("level", [0.0, -15.9])
 @pytest.mark.parametrize("pooling", ["statistics", "attentive"])
 def test_constant_features_give_a_finite_gradient(level, pooling):
-    network, weights, features, slopes = problem(4, 20, width=8, pooling=pooling)
-    embeddings, found = tuned(network, weights, np.full_like(features, level), slopes)
+    network, weights, features, upstream = problem(4, 20, width=8, pooling=pooling)
+    embeddings, found = tuned(network, weights, np.full_like(features, level), upstream)
     assert np.isfinite(embeddings).all()
     assert np.isfinite(np.square(network.layout.pack(found)).sum())
 

@@ -10,23 +10,30 @@ import numpy as np
 from mpitrain.config.load import load_config
 from mpitrain.device.runtime import start_tensorflow
 from mpitrain.job.comm import world
+from mpitrain.job.stopping import StopRequests
 
 
 def run(comm, folder, name, settings):
     from mpitrain.data.loader import Loader
     from mpitrain.job.timers import Timers
+    from mpitrain.strategies.start import SYNCHRONOUS
+    from mpitrain.strategies.stepper import Rank
     from mpitrain.training.setup import set_up
-    from mpitrain.training.synchronous import start_strategy
 
     config = load_config(folder / "config.yaml", settings)
     setup, arrays = set_up(config, comm, 1, None, {}, None)
-    with closing(Loader(setup.corpus, setup.planner, config, comm)) as loader:
-        strategy, rows = start_strategy(setup, comm, Timers(), loader, arrays)
-        plans = map(setup.planner.plan, range(1, setup.steps + 1))
-        outcomes = [strategy.step(loader.load(plan, rows), 0.05, 0.2) for plan in plans]
-    results = {"outcomes": np.array(outcomes), **strategy.gather_state()}
+    task, stop = setup.task, StopRequests(folder, None, comm.rank)
+    with closing(Loader(task.corpus, task.planner, config, comm)) as loader, stop:
+        strategy = SYNCHRONOUS[config.parallel.strategy](
+            task, Rank(comm, Timers(), loader, stop, print), arrays
+        )
+        steps = [strategy.step(step, 0.05, 0.2) for step in range(1, setup.steps + 1)]
+    results = {
+        "outcomes": np.array([[*step.losses, step.grad_norm] for step in steps]),
+        **strategy.gather_state(),
+    }
     if setup.dev_check:
-        results["dev"] = np.array(setup.dev_check.run(comm, strategy.weights()))
+        results["dev"] = np.array(list(setup.dev_check.run(comm, strategy.weights()).values()))
     if comm.rank == 0:
         np.savez(folder / f"{name}.npz", **results)
 

@@ -6,8 +6,8 @@ from scipy.special import log_softmax
 from sklearn.metrics import roc_curve
 
 from mpitrain.errors import InputError
+from mpitrain.heads import dev
 from mpitrain.models.network import Network
-from mpitrain.training import dev_check
 from tests.training.conftest import DIM, speech
 from tests.training.running import check, train
 
@@ -39,20 +39,20 @@ def plain_check(model, utterances, frames):
 
 
 def test_the_check_equals_the_formulas_and_says_what_new_speakers_leave_undefined(here, monkeypatch, caplog):
-    monkeypatch.setattr(dev_check, "BLOCK", 10)
+    monkeypatch.setattr(dev, "BLOCK", 10)
     model = train("train.steps=60")
     step, result = check()
     expected = plain_check(model, speech(range(12), range(5, 8)), 1000)
     assert step == 60
     # The convex hull lies a little under the staircase.
-    assert -0.03 < result.eer - expected.pop("eer") <= 1e-3
-    assert {key: getattr(result, key) for key in expected} == pytest.approx(expected, rel=1e-4)
-    assert result.loss == pytest.approx(0.75 * result.loss_dplda + 0.25 * result.loss_multiclass)
+    assert -0.03 < result["eer"] - expected.pop("eer") <= 1e-3
+    assert {key: result[key] for key in expected} == pytest.approx(expected, rel=1e-4)
+    assert result["loss"] == pytest.approx(0.75 * result["loss_dplda"] + 0.25 * result["loss_multiclass"])
 
     with caplog.at_level(logging.INFO, "mpitrain"):
         _, result = check(data="others")
-    assert (result.accuracy, result.loss_multiclass) == (None, None)
-    assert result.loss == 0.75 * result.loss_dplda and 0 < result.eer < 0.5
+    assert (result["accuracy"], result["loss_multiclass"]) == (None, None)
+    assert result["loss"] == 0.75 * result["loss_dplda"] and 0 < result["eer"] < 0.5
     assert "cannot name them" in caplog.text
 
 

@@ -43,7 +43,7 @@ def test_fine_tuning_on_other_speakers_with_frozen_frames(here, caplog):
     )
     with caplog.at_level(logging.INFO, "mpitrain"):
         tuned = train(config="tune.yaml")
-    assert "the DPLDA head; not the class layer, rebuilt for 10 classes" in caplog.text
+    assert "DPLDA head is the model's" in caplog.text and "class layer is new, for 10" in caplog.text
     assert tuned.model == first.model and len(tuned.weights["multiclass.kernel"]) == 10
     assert changed(first.weights, tuned.weights, "frames.") == {False}
     assert changed(first.weights, tuned.weights, "segment.1.") == {True}
@@ -76,7 +76,7 @@ def test_piggyback_training_gains_what_the_other_system_knows(here):
     model = train("data.base_vectors=[base/all.ark]")
     assert model.is_piggyback and 0.5 not in (model.weights["dplda.alpha"], model.weights["dplda.beta"])
     result = check(base_vectors=["base/all.ark"])[1]
-    assert result.eer == metrics(here / "run", "check")[-1]["eer"] < 0.03 < check("alone")[1].eer
+    assert result["eer"] == metrics(here / "run", "check")[-1]["eer"] < 0.03 < check("alone")[1]["eer"]
 
 
 def test_a_keras_model_trains_alike_on_one_rank_and_two(here, monkeypatch):
@@ -92,7 +92,7 @@ def test_a_keras_model_trains_alike_on_one_rank_and_two(here, monkeypatch):
     assert json.loads(Path("run/model/model.json").read_text())["model"]["name"] == "plain_net:make"
     with pytest.raises(InputError, match="--allow-code"):
         check()
-    assert check(allow_code=True)[1].loss == pytest.approx(
+    assert check(allow_code=True)[1]["loss"] == pytest.approx(
         metrics(here / "one", "check")[0]["loss"], rel=1e-4
     )
 

@@ -37,7 +37,7 @@ def test_a_plateau_restores_the_best_halves_the_rate_and_ends_at_the_minimum(her
 
     def scripted(self, comm, weights):
         seen.append(weights["segment.1.kernel"].copy())
-        return dev_check.DevResult(next(losses), None, None, None, None)
+        return {"loss": next(losses)}
 
     monkeypatch.setattr(dev_check.DevCheck, "run", scripted)
     schedule = ["optim.schedule=plateau", "optim.patience=2", "optim.warmup=0", "optim.final_lr=0.02"]

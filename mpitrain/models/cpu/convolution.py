@@ -1,15 +1,13 @@
-"""Convolutions for training, with gradients that are plain matrix products.
-
-The kernel is float32 and the activations may be bfloat16.
-"""
+"""Convolutions as matrix products, which is faster on a CPU. Each is a `Product`."""
 
 from typing import Any
 
 import tensorflow as tf
 from tensorflow import Tensor
 
+from mpitrain.models.convolution import Geometry, convolve
 from mpitrain.models.cpu.winograd import Axis, as_rows, winograd
-from mpitrain.models.layers import as_float, convolve, convolve_image
+from mpitrain.models.layers import as_float
 
 WINOGRAD_CHANNELS = 128
 """With fewer, the transforms cost more than the products that they save."""
@@ -22,36 +20,47 @@ def _outer(x: Tensor, dy: Tensor) -> Tensor:
     return as_float(tf.matmul(as_rows(x), as_rows(dy), transpose_a=True))
 
 
-def over_time(x: Tensor, kernel: Tensor, dilation: int, padding: int) -> Tensor:
-    """`layers.convolve`, faster."""
-    taps, inputs, outputs = kernel.shape
-    if taps == 3 and min(inputs, outputs) >= WINOGRAD_CHANNELS:
-        size = 4 if x.dtype == tf.float32 else 2
-        return winograd(x, kernel, Axis(0, x.shape[0], size, padding, dilation))
-    if padding:
-        x = tf.pad(x, [[padding, padding], [0, 0], [0, 0]])
+def _over_time(x: Tensor, kernel: Tensor, dilation: int) -> Tensor:
+    """Unpadded. A matrix product for each tap is faster than TensorFlow's gradient for the kernel."""
+    taps, geometry = kernel.shape[0], Geometry(dilation=dilation)
 
     @tf.custom_gradient
     def product(x: Tensor, kernel: Tensor) -> Any:
         rounded = tf.cast(kernel, x.dtype)
 
         def gradients(dy: Tensor) -> tuple[Tensor, Tensor]:
-            # A product a tap is faster than TensorFlow's filter gradient.
-            windows = [x[tap * dilation : tap * dilation + dy.shape[0]] for tap in range(taps)]
-            dkernel = [_outer(window, dy) for window in windows]
+            dkernel = [_outer(window, dy) for window in geometry.windows(x, taps)]
             if taps == 1:
                 dx = tf.reshape(tf.matmul(as_rows(dy), rounded[0], transpose_b=True), x.shape)
             else:
-                dx = convolve(dy, tf.transpose(rounded[::-1], [0, 2, 1]), dilation, dilation * (taps - 1))
+                full = geometry._replace(padding=dilation * (taps - 1))
+                dx = convolve(dy, tf.transpose(rounded[::-1], [0, 2, 1]), full)
             return dx, tf.stack(dkernel)
 
-        return convolve(x, rounded, dilation, 0), gradients
+        return convolve(x, rounded, geometry), gradients
 
     return product(x, kernel)
 
 
-def over_image(x: Tensor, kernel: Tensor, stride: int) -> Tensor:
-    """`layers.convolve_image`, faster."""
-    if stride == 1 and kernel.shape[0] == 3 and min(kernel.shape[2:]) >= WINOGRAD_CHANNELS:
-        return winograd(x, kernel, Axis(1, x.shape[1], 2, 1), Axis(2, x.shape[2], 2, 1))
-    return convolve_image(x, tf.cast(kernel, x.dtype), stride)
+def for_training(x: Tensor, kernel: Tensor, geometry: Geometry) -> Tensor:
+    """Needs static shapes."""
+    strides, dilation, padding = geometry
+    suits_winograd = kernel.shape[0] == 3 and min(kernel.shape[-2:]) >= WINOGRAD_CHANNELS
+    if strides == (1, 1) and x.shape.rank == 3:
+        if suits_winograd:
+            return winograd(
+                x, kernel, Axis(0, x.shape[0], 4 if x.dtype == tf.float32 else 2, padding, dilation)
+            )
+        return _over_time(geometry.pad(x), kernel, dilation)
+    if strides == (1, 1) and suits_winograd and dilation == 1:
+        return winograd(x, kernel, Axis(1, x.shape[1], 2, padding), Axis(2, x.shape[2], 2, padding))
+    return convolve(x, kernel, geometry)
+
+
+def for_inference(x: Tensor, kernel: Tensor, geometry: Geometry) -> Tensor:
+    """A matrix product for each tap: oneDNN's convolution over time is four times slower on two rows."""
+    if x.shape.rank == 4:
+        return convolve(x, kernel, geometry)
+    products = zip(geometry.windows(x, kernel.shape[0]), tf.unstack(kernel), strict=True)
+    y = tf.add_n([tf.matmul(as_rows(window), matrix) for window, matrix in products])
+    return tf.reshape(y, [-1, tf.shape(x)[1], kernel.shape[-1]])

@@ -109,12 +109,12 @@ class Axis(NamedTuple):
     def collect_outputs(self, products: Sequence[Tensor]) -> Tensor:
         return self._join(_mix(TRANSFORMS[self.size].outputs, products), 0, self.outputs)
 
-    def spread_slopes(self, dy: Tensor) -> list[Tensor]:
-        slopes = tf.unstack(self._cut(dy, self.tiles), axis=self.number + 1)
-        return _mix(_transposed(TRANSFORMS[self.size].outputs), slopes)
+    def spread_gradients(self, dy: Tensor) -> list[Tensor]:
+        dys = tf.unstack(self._cut(dy, self.tiles), axis=self.number + 1)
+        return _mix(_transposed(TRANSFORMS[self.size].outputs), dys)
 
-    def collect_input_slopes(self, slopes: Sequence[Tensor]) -> Tensor:
-        mixed = _mix(_transposed(TRANSFORMS[self.size].inputs), slopes)
+    def collect_input_gradients(self, dys: Sequence[Tensor]) -> Tensor:
+        mixed = _mix(_transposed(TRANSFORMS[self.size].inputs), dys)
         parts = [self._pad(part, 0, 1) for part in mixed[: self.size]]
         # A tile's last two inputs are the next tile's first two.
         for at, overlap in enumerate(mixed[self.size :]):
@@ -124,8 +124,8 @@ class Axis(NamedTuple):
     def spread_taps(self, kernel: Tensor) -> list[Tensor]:
         return _mix(TRANSFORMS[self.size].taps, tf.unstack(kernel))
 
-    def collect_tap_slopes(self, slopes: Sequence[Tensor]) -> Tensor:
-        return tf.stack(_mix(_transposed(TRANSFORMS[self.size].taps), slopes))
+    def collect_tap_gradients(self, dys: Sequence[Tensor]) -> Tensor:
+        return tf.stack(_mix(_transposed(TRANSFORMS[self.size].taps), dys))
 
 
 # Compiled at any size, for the same bits in every process: outside XLA, add_n starts with whichever term's
@@ -169,13 +169,13 @@ def winograd(x: Tensor, kernel: Tensor, *axes: Axis) -> Tensor:
         taps = _spread(kernel, axes, Axis.spread_taps, dtype)
 
         def gradients(dy: Tensor) -> tuple[Tensor, Tensor]:
-            slopes = _spread(dy, axes, Axis.spread_slopes, dtype)
-            dinputs = [_times(a, b, transposed=True) for a, b in zip(slopes, taps, strict=True)]
-            pairs = zip(inputs, slopes, strict=True)
+            dys = _spread(dy, axes, Axis.spread_gradients, dtype)
+            dinputs = [_times(a, b, transposed=True) for a, b in zip(dys, taps, strict=True)]
+            pairs = zip(inputs, dys, strict=True)
             dtaps = [tf.matmul(as_rows(a), as_rows(b), transpose_a=True) for a, b in pairs]
             return (
-                _collect(dinputs, axes, Axis.collect_input_slopes, dtype),
-                _collect(dtaps, axes, Axis.collect_tap_slopes, tf.float32),
+                _collect(dinputs, axes, Axis.collect_input_gradients, dtype),
+                _collect(dtaps, axes, Axis.collect_tap_gradients, tf.float32),
             )
 
         products = [_times(a, b) for a, b in zip(inputs, taps, strict=True)]

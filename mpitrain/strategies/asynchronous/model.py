@@ -27,13 +27,13 @@ class ServerModel:
 
     def __init__(self, config: Config, layout: Layout) -> None:
         self.layout, self._optim = layout, config.optim
-        self._rule, self._scales = rules.RULES[config.parallel.strategy], dict(config.optim.lr_scale)
+        self._rule, self._scales = rules.RULES[config.parallel.strategy], config.optim.lr_scale
         self._has_costs = bool(config.server.fetch_cost or config.server.push_cost)
         self._keeps_magnitude = self._has_costs or self._rule is rules.fasgd
         self._moving = [
             chunk
             for chunk in layout.chunks
-            if chunk.slot.kind == "trained" and self._scales[chunk.slot.group]
+            if chunk.slot.kind == "trained" and self._scales.of(chunk.slot.group)
         ]
         self.values = np.zeros(layout.size, np.float32)
         self._magnitude = np.zeros(layout.size if self._keeps_magnitude else 0, np.float32)
@@ -49,7 +49,7 @@ class ServerModel:
         # An overflow shows in the next gradients, where the guard against non-finite steps takes over.
         with np.errstate(over="ignore", invalid="ignore"):
             for slot, start, stop in self.layout.chunks:
-                if not (scale := self._scales[slot.group]):
+                if not (scale := self._scales.of(slot.group)):
                     continue
                 old, x, m = self.values[start:stop], new[start:stop], self._magnitude[start:stop]
                 for gradient, factor in zip(gradients, factors, strict=True):

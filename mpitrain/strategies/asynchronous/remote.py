@@ -11,19 +11,19 @@ A worker that has reported also obeys `report`, which gathers the timers, and `e
 
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from mpitrain.data.bad import BadUtterance
-from mpitrain.data.loader import Batch, Loader
+from mpitrain.data.loader import Batch
 from mpitrain.data.plan import Planner
 from mpitrain.job.comm import Comm
 from mpitrain.job.timers import Timers
 from mpitrain.strategies.asynchronous.gradients import Gradients
 from mpitrain.strategies.asynchronous.server import Job
+from mpitrain.strategies.stepper import Rank
 
 
 class RemoteWorkers:
@@ -84,18 +84,13 @@ class RemoteWorkers:
         return self._losses[job.worker], gradient
 
 
-@dataclass
 class Worker:
     """A worker's end. For its timers, a step is one gradient."""
 
-    comm: Comm
-    timers: Timers
-    planner: Planner
-    loader: Loader
-    gradients: Gradients
-    values: np.ndarray
-    reason_to_stop: Callable[[], str | None]
-    report_timing: Callable[[], None]
+    def __init__(self, planner: Planner, rank: Rank, gradients: Gradients) -> None:
+        self.planner, self.rank, self.gradients = planner, rank, gradients
+        self.comm, self.timers, self.loader = rank.comm, rank.timers, rank.loader
+        self.values = np.empty(gradients.layout.size, np.float32)
 
     def run(self) -> None:
         order, turn = self._next_order(), None
@@ -125,7 +120,7 @@ class Worker:
             batch = next(batches)
         losses, gradient = self.gradients.compute(batch, self.values, job.margin)
         with timers("push"):
-            comm.send([losses, batch.problems, self.reason_to_stop()], 0)
+            comm.send([losses, batch.problems, self.rank.stop_requests.reason() or self.loader.outage], 0)
             order = self._next_order()
             if order["do"] != "push":
                 return order
@@ -135,5 +130,5 @@ class Worker:
 
     def _next_order(self) -> dict[str, Any]:
         while (order := self.comm.receive(0)[1])["do"] == "report":
-            self.report_timing()
+            self.rank.gather_timings("worker")
         return order

@@ -4,8 +4,9 @@ import json
 import logging
 import math
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt
@@ -24,6 +25,16 @@ class RecordedStep(BaseModel):
     loss: float | None
     seconds: float
     simulated_seconds: float | None = None
+
+
+class Cluster(NamedTuple):
+    """The workers of an asynchronous job."""
+
+    workers: int
+    """In a replay, the most that there were."""
+    simulated: bool
+    record: Sequence[RecordedStep] = ()
+    """Of the run that is replayed."""
 
 
 def read_steps(run_dir: Path) -> list[RecordedStep]:
@@ -48,7 +59,7 @@ def read_steps(run_dir: Path) -> list[RecordedStep]:
 
 
 class ReplayDispatcher:
-    def __init__(self, steps: list[RecordedStep], done: int) -> None:
+    def __init__(self, steps: Sequence[RecordedStep], done: int) -> None:
         """`done` steps have been replayed by an earlier job."""
         self._steps = steps
         self._order = deque((step, worker) for step in steps[done:] for worker in step.arrivals)

@@ -47,7 +47,7 @@ class Update(NamedTuple):
     arrivals: list[int]
     """The workers in the order in which they arrived, with those whose gradient was dropped."""
     staleness: list[int]
-    spoilt: list[Job]
+    non_finite: list[Job]
     """The jobs that were not finite. If there is any, the parameters have not changed."""
 
 
@@ -86,19 +86,21 @@ class Server:
                 pending.append((job, *self._receive(job)))
         jobs, losses, gradients = zip(*pending, strict=True)
         staleness = [self.clock - gradient.clock for gradient in gradients]
-        spoilt = [job for job, loss, g in pending if not (math.isfinite(loss[0]) and math.isfinite(g.norm))]
-        for job in spoilt:
+        non_finite = [
+            job for job, loss, g in pending if not (math.isfinite(loss[0]) and math.isfinite(g.norm))
+        ]
+        for job in non_finite:
             # What it holds may be the cause, so it must fetch and push next time.
             del self._jobs[job.worker]
             self._last.pop(job.worker, None)
-        if not spoilt:
+        if not non_finite:
             with self._timers("update"):
                 self.model.update(gradients, self.clock, rate)
             self.traffic.staleness.update(staleness)
         self.clock += 1
         self._idle = [job.worker for job in jobs]
         means = [sum(column) / len(jobs) for column in zip(*losses, strict=True)]
-        return Update(means, sum(g.norm for g in gradients) / len(jobs), arrivals, staleness, spoilt)
+        return Update(means, sum(g.norm for g in gradients) / len(jobs), arrivals, staleness, non_finite)
 
     def _is_too_stale(self, clock: int) -> bool:
         return self._config.max_staleness is not None and self.clock - clock > self._config.max_staleness

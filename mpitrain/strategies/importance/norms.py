@@ -39,8 +39,8 @@ def _class_layer_tap(
             alignments = tf.matmul(embeddings, tf.math.l2_normalize(kernel, 1), transpose_b=True)
             nearest = tf.argmax(tf.reshape(alignments, [-1, *sizes.shape]), 2)
             sizes = sizes * tf.one_hot(nearest, config.subcentres)
-        slopes = tf.nn.relu(config.scale**2 - tf.square(scores)) / tf.reduce_sum(sizes, -1)
-        return tf.reduce_sum(tf.square(delta) * slopes, 1)
+        kernel_squares = tf.nn.relu(config.scale**2 - tf.square(scores)) / tf.reduce_sum(sizes, -1)
+        return tf.reduce_sum(tf.square(delta) * kernel_squares, 1)
 
     return Tap(scores, squares)
 

@@ -118,11 +118,14 @@ class Scorers:
         return [(self._comm.hosts[line.rank], line.timing) for line in self._lines]
 
     def dismiss(self, step: int) -> None:
+        """A second call does nothing."""
         comm, header = self._comm, np.array([step, DISMISSED], np.float64)
         for line in self._lines:
-            line.sending.append(comm.start_send(header, line.rank, HEADER))
+            if line.receiving is not None:
+                line.sending.append(comm.start_send(header, line.rank, HEADER))
         for line in self._lines:
             while line.receiving is not None:
                 comm.wait([line.receiving], for_arrival=True)
                 self._read(line)
             comm.wait(line.sending)
+            line.sending = []

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 from tensorflow import Tensor
 
+from mpitrain.models.convolution import Geometry
 from mpitrain.models.layers import Layers
 
 
@@ -46,6 +47,13 @@ def _places(image: Tensor) -> Tensor:
     return tf.reshape(image, [tf.shape(image)[0], -1, image.shape[-1]])
 
 
+def _image_squares(x: Tensor, size: int, geometry: Geometry, delta: Tensor) -> Tensor:
+    """An image has thousands of positions, too many to pair them, so each row's gradient is formed."""
+    sizes, rates = [1, size, size, 1], [1, geometry.dilation, geometry.dilation, 1]
+    windows = tf.image.extract_patches(geometry.pad(x), sizes, [1, *geometry.strides, 1], rates, "VALID")
+    return row_squares(tf.matmul(_places(windows), _places(delta), transpose_a=True))
+
+
 class TappedLayers(Layers):
     """The plain layers, with a tap on each weight of `groups`."""
 
@@ -67,9 +75,9 @@ class TappedLayers(Layers):
         self.taps.append(Tap(copies, row_squares))
         return copies[:, None, None] if self._in_image else copies
 
-    def bias(self, name: str, kernel: Tensor) -> Tensor:
-        self._in_image = False
-        return self._for_each_row(name, super().bias(name, kernel))
+    def bias(self, name: str) -> Tensor:
+        self._in_image = len(self.kernel_shapes[name]) == 4
+        return self._for_each_row(name, super().bias(name))
 
     def affine(self, name: str, channels: int) -> tuple[Tensor, Tensor]:
         scale, shift = super().affine(name, channels)
@@ -85,31 +93,17 @@ class TappedLayers(Layers):
             self.taps.append(Tap(y, lambda delta: row_squares(x) * row_squares(delta)))
         return y
 
-    def product(self, name: str, x: Tensor, kernel: Tensor, dilation: int = 1, padding: int = 0) -> Tensor:
+    def product(self, name: str, x: Tensor, kernel: Tensor, geometry: Geometry) -> Tensor:
         if not self._counts(name):
-            return super().product(name, x, kernel, dilation, padding)
+            return super().product(name, x, kernel, geometry)
+        size, inputs, outputs = kernel.shape[-3:]
+        if x.shape.rank == 4:
+            y = super().product(name, x, kernel, geometry)
+            self.taps.append(Tap(y, lambda delta: _image_squares(x, size, geometry, delta)))
+            return y
         # Unfolded, which the norm needs anyway. A dilated Conv2D also has no gradient without oneDNN.
-        taps, inputs, outputs = kernel.shape
-        if padding:
-            x = tf.pad(x, [[padding, padding], [0, 0], [0, 0]])
-        if taps > 1:
-            frames = tf.shape(x)[0] - dilation * (taps - 1)
-            x = tf.concat([x[tap * dilation : tap * dilation + frames] for tap in range(taps)], 2)
-        y = tf.matmul(tf.reshape(x, [-1, taps * inputs]), tf.reshape(kernel, [-1, outputs]))
+        x = tf.concat(geometry.windows(x, size), 2)
+        y = tf.matmul(tf.reshape(x, [-1, size * inputs]), tf.reshape(kernel, [-1, outputs]))
         y = tf.reshape(y, [-1, self._rows, outputs])
         self.taps.append(Tap(y, lambda delta: product_squares(_by_row(x), _by_row(delta))))
-        return y
-
-    def image_product(self, name: str, x: Tensor, kernel: Tensor, stride: int) -> Tensor:
-        y, size = super().image_product(name, x, kernel, stride), kernel.shape[0]
-
-        def squares(delta: Tensor) -> Tensor:
-            padded = tf.pad(x, [[0, 0], [size // 2] * 2, [size // 2] * 2, [0, 0]])
-            sizes, strides = [1, size, size, 1], [1, stride, stride, 1]
-            windows = tf.image.extract_patches(padded, sizes, strides, [1, 1, 1, 1], "VALID")
-            # An image has thousands of places, too many to pair them.
-            return row_squares(tf.matmul(_places(windows), _places(delta), transpose_a=True))
-
-        if self._counts(name):
-            self.taps.append(Tap(y, squares))
         return y

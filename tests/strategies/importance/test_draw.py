@@ -13,10 +13,9 @@ from mpitrain.config.sampling import SamplingConfig
 from mpitrain.config.schema import BatchConfig, LossConfig, ModelConfig
 from mpitrain.data.plan import Plan
 from mpitrain.heads import dplda, multiclass
-from mpitrain.heads.objective import Objective, head_slots
+from mpitrain.heads.objective import Objective, make_heads
 from mpitrain.models.forward import TrainingPass
 from mpitrain.models.network import Network
-from mpitrain.optim.parameters import Layout
 from mpitrain.strategies.importance.draw import Drawer
 from mpitrain.strategies.importance.proposal import rates_for
 from mpitrain.strategies.importance.table import ScoreTable
@@ -77,10 +76,11 @@ def test_groups_come_up_as_often_as_their_weights_assume(each):
     )
 
 
-def make_heads(config):
-    layout, random = Layout(head_slots(config, DIM, 3, 3, False)), np.random.default_rng(0)
+def random_heads(config):
+    objective = Objective(make_heads(config, DIM, "abc", frozen={"dplda"}))
+    layout, random = objective.layout, np.random.default_rng(0)
     heads = layout.pack({slot.name: random.uniform(0.2, 1, slot.shape) for slot in layout.slots})
-    return Objective(config, layout, frozen={"dplda"}), heads
+    return objective, heads
 
 
 def full_loss(config, heads, embeddings, by_speaker):
@@ -107,13 +107,13 @@ def test_the_expected_gradient_is_the_full_gradient(each, pair_weight):
     config = LossConfig(
         multiclass={"kind": "softmax", "weight": 0.3}, dplda={"weight": pair_weight, "p_target": 0.2}
     )
-    objective, heads = make_heads(config)
+    objective, heads = random_heads(config)
     embeddings = np.random.default_rng(1).normal(size=(len(LABELS), DIM)).astype("f")
     found = np.zeros(embeddings.shape), np.zeros(heads.shape)
     for chance, plan in every_batch(make_drawer(2 * (each or 1), each, bool(pair_weight)), each):
-        slopes = objective.slopes(heads, embeddings[plan.utterances], plan, range(len(plan)), 0.0)
-        np.add.at(found[0], plan.utterances, chance * slopes.embeddings)
-        found[1][:] += chance * slopes.heads
+        gradients = objective.gradients(heads, embeddings[plan.utterances], plan, range(len(plan)), 0.0)
+        np.add.at(found[0], plan.utterances, chance * gradients.embeddings)
+        found[1][:] += chance * gradients.heads
 
     inputs = tf.nest.map_structure(tf.constant, (objective.layout.unpack(heads), embeddings))
     with tf.GradientTape() as tape:
@@ -129,13 +129,13 @@ def test_the_expected_gradient_is_the_full_gradient(each, pair_weight):
 def test_weighted_batch_statistics_make_a_batch_of_the_expected_counts_the_whole_corpus():
     network, random = Network(ModelConfig(width=4), 3), np.random.default_rng(0)
     features = random.normal(random.normal(size=(3, 1, 3)), 1, (3, 20, 3)).astype("f")
-    slopes = random.normal(size=(3, network.dim)).astype("f")
+    gradients = random.normal(size=(3, network.dim)).astype("f")
     training = TrainingPass(network, lambda payload: payload[0], "float32")
     training.use(network.layout.pack(network.initial_weights(0)))
 
     def gradient(rows, in_loss, in_statistics):
         backward = training.forward((features[rows],), np.array(in_statistics, "f"))[1]
-        return backward(slopes[rows] * np.array(in_loss, "f")[:, None] / len(rows), 0.0)
+        return backward(gradients[rows] * np.array(in_loss, "f")[:, None] / len(rows), 0.0)
 
     full = gradient([0, 1, 2], [1] * 3, [1] * 3)
     rows, weights = [0, 1, 1, 2, 2, 2], [2, 1, 1, 2 / 3, 2 / 3, 2 / 3]

@@ -1,43 +1,15 @@
-"""What the training loop knows of a strategy, and the state that the synchronous ones share."""
+"""The weights and the optimiser's moments of a synchronous run, and their update."""
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
 from mpitrain.config.schema import OptimConfig
-from mpitrain.data.loader import Batch
 from mpitrain.job.comm import Comm
 from mpitrain.optim import rules
 from mpitrain.optim.parameters import Chunk, Layout, Weights
-
-
-class Outcome(NamedTuple):
-    loss: float
-    loss_dplda: float
-    loss_multiclass: float
-    grad_norm: float
-
-    @property
-    def finite(self) -> bool:
-        """If not, the step changed nothing."""
-        return math.isfinite(self.loss) and math.isfinite(self.grad_norm)
-
-
-class Strategy(Protocol):
-    """Every method is collective."""
-
-    def step(self, batch: Batch, rate: float, margin: float) -> Outcome: ...
-
-    def weights(self) -> Weights:
-        """The model as it is now, on every rank. The arrays change with the next step."""
-
-    def gather_state(self) -> Weights:
-        """On rank 0, the weights by their names, and everything else with a `/` in its name."""
-
-    def load_state(self, arrays: Mapping[str, np.ndarray]) -> None:
-        """Take rank 0's arrays. Weights alone are enough: the rest then starts afresh."""
 
 
 class Part:
@@ -78,14 +50,12 @@ class TrainedState:
     def squares(self, share: Share) -> list[float]:
         return rules.squared_norms(self._config, share.chunks, share.gradient, share.offset)
 
-    def update(
-        self, shares: Sequence[Share], losses: np.ndarray, squares: Sequence[float], rate: float
-    ) -> Outcome:
-        """Clip and apply the gradient, if all is finite. `squares` are those of every rank's shares."""
-        outcome = Outcome._make([*losses.tolist(), math.sqrt(math.fsum(squares))])
-        if outcome.finite:
+    def update(self, shares: Sequence[Share], loss: float, squares: Sequence[float], rate: float) -> float:
+        """Clip and apply the gradient, if all is finite. Returns its norm. `squares` are every rank's."""
+        norm = math.sqrt(math.fsum(squares))
+        if math.isfinite(loss) and math.isfinite(norm):
             self.updates += 1
-            factor = rules.clipping_factor(self._config, outcome.grad_norm)
+            factor = rules.clipping_factor(self._config, norm)
             for part, chunks, gradient, offset in shares:
                 rules.update(
                     *(self._config, chunks, part.values, part.moments, gradient),
@@ -94,7 +64,7 @@ class TrainedState:
                     factor=factor,
                     count=self.updates,
                 )
-        return outcome
+        return norm
 
     def weights(self) -> Weights:
         return {name: x for part in self.parts for name, x in part.layout.unpack(part.values).items()}

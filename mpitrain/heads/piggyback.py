@@ -1,0 +1,78 @@
+"""Piggyback training: DPLDA on α·s + β·s_base, where s_base is an existing system's score of the pair."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from tensorflow import Tensor
+
+from mpitrain.config.schema import DataConfig
+from mpitrain.data.corpus import Corpus
+from mpitrain.data.plan import Plan
+from mpitrain.heads.dev import DevSet
+from mpitrain.heads.dplda import Dplda, PairScores
+from mpitrain.heads.head import Block, Pretrained, take_matching
+from mpitrain.optim.parameters import Slot, Weights
+from mpitrain.scoring.dplda import BaseScorer
+from mpitrain.scoring.embeddings import read_embeddings
+
+MIXTURE = ALPHA, BETA = "dplda.alpha", "dplda.beta"
+
+
+class BaseVectors:
+    """The existing system's vector for each utterance of some corpora. The first is the one trained on."""
+
+    def __init__(self, config: DataConfig, *corpora: Corpus | None) -> None:
+        self.stored = stored = read_embeddings(*config.base_vectors, allow_commands=config.allow_commands)
+        self.of = {
+            corpus: stored.vectors[stored.rows([corpus.id(i) for i in range(len(corpus))], corpus.path)]
+            for corpus in corpora
+            if corpus is not None
+        }
+        self.corpus = next(iter(self.of))
+        self.digest = hashlib.sha256(self.of[self.corpus].data).hexdigest()
+
+
+@dataclass
+class Piggyback(Dplda):
+    base: BaseVectors
+
+    def slots(self) -> list[Slot]:
+        return super().slots() + [Slot(name, (), fill=0.5, decays=False) for name in MIXTURE]
+
+    def starting_values(self, seed: int, init: Pretrained | None) -> Weights:
+        corpus = self.base.corpus
+        scorer = BaseScorer.fit(self.base.of[corpus], corpus.labels, self.config.base_backend)
+        return super().starting_values(seed, init) | scorer.arrays()
+
+    def _take(self, init: Pretrained, fresh: Weights) -> Weights:
+        """A model that is no piggyback one still gives its DPLDA head."""
+        head = {name: x for name, x in fresh.items() if name not in MIXTURE}
+        return take_matching(init, fresh) or take_matching(init, head)
+
+    def restore(self, arrays: Weights) -> None:
+        super().restore(arrays)
+        self._scorer = BaseScorer.from_weights(arrays)
+        self.base.stored.require_dim(self._scorer.dim, "the model's base system")
+
+    def _base_scores(self, corpus: Corpus, left: np.ndarray, right: np.ndarray) -> np.ndarray:
+        vectors = self.base.of[corpus]
+        return self._scorer.block(vectors[left], vectors[right]).astype(np.float32)
+
+    def inputs(self, plan: Plan, rows: range) -> Weights:
+        scores = self._base_scores(self.base.corpus, plan.utterances[rows.start : rows.stop], plan.utterances)
+        return super().inputs(plan, rows) | {"base_scores": scores}
+
+    def _scores(self, weights: Mapping[str, Tensor], x: Tensor, block: Block) -> Tensor:
+        own = super()._scores(weights, x, block)
+        return weights[ALPHA] * own + weights[BETA] * block.inputs["base_scores"]
+
+    def _dev_scores(self, weights: Weights, dev: DevSet) -> PairScores:
+        own, utterances = super()._dev_scores(weights, dev), dev.plan.utterances
+
+        def scores(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+            base = self._base_scores(dev.corpus, utterances[a], utterances[b])
+            return weights[ALPHA] * own(a, b) + weights[BETA] * base
+
+        return scores

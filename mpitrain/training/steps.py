@@ -1,0 +1,77 @@
+"""Put the loader, the strategy and the loop together, and run a job's steps."""
+
+import logging
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+
+from mpitrain.data.loader import Loader
+from mpitrain.job.comm import Comm
+from mpitrain.job.stopping import StopRequests
+from mpitrain.job.timers import Timers
+from mpitrain.optim.parameters import Weights
+from mpitrain.strategies.asynchronous.replay import Cluster
+from mpitrain.strategies.asynchronous.simulated import require_memory
+from mpitrain.strategies.start import run_strategy
+from mpitrain.strategies.stepper import Rank, Stepper
+from mpitrain.training.cluster import compare_weights
+from mpitrain.training.loop import Loop
+from mpitrain.training.result import write_result
+from mpitrain.training.run.folder import RunFolder
+from mpitrain.training.setup import Setup
+
+log = logging.getLogger(__name__)
+
+CHECKPOINT_COPIES = 3
+"""Writing a checkpoint holds the arrays, the bytes of each, and the file's content."""
+
+
+def _describe(setup: Setup, comm: Comm, residency: str) -> dict[str, Any]:
+    """Log what is about to run. Returns the facts that the timing report needs."""
+    task, state = setup.task, setup.state
+    config, network = task.config, task.network
+    device = "gpu" if tf.config.get_visible_devices("GPU") else "cpu"
+    log.info(
+        f"{config.model.name}: {network.layout.trained_size:,} parameters, {state.precision} on the "
+        f"{device.upper()}. {len(task.planner.usable):,} utterances, {len(state.classes):,} classes. "
+        f"Ranks: {comm.size - config.sampling.scorers} ({config.parallel.strategy}), "
+        f"threads per rank: {state.threads}."
+    )
+    if state.step:
+        log.info("Going on from step %d.", state.step)
+    return {
+        "strategy": config.parallel.strategy,
+        "residency": residency,
+        "batch_size": config.batch.size,
+        "group": config.batch.group,
+        "parameters": network.layout.trained_size + task.objective.layout.trained_size,
+        "network_parameters": network.layout.trained_size,
+        "classes": len(state.classes),
+        "embedding_dim": network.dim,
+        "threads": state.threads,
+        "precision": state.precision,
+        "device": device,
+    } | ({"softsync": config.server.softsync} if config.parallel.is_asynchronous else {})
+
+
+def run_steps(
+    setup: Setup, comm: Comm, folder: RunFolder, stop: StopRequests, arrays: Weights, cluster: Cluster | None
+) -> None:
+    """`arrays` are what rank 0 starts from. Collective."""
+    task, timers, config = setup.task, Timers(), setup.task.config
+
+    def loop(stepper: Stepper) -> None:
+        Loop(stepper, setup, folder, timers, facts).run()
+        if cluster and cluster.record and config.simulate.replay:
+            compare_weights(Path(config.simulate.replay), setup.state.step, stepper.weights())
+
+    with closing(Loader(task.corpus, task.planner, config, comm)) as loader:
+        if cluster and cluster.simulated:
+            size = task.network.layout.size + task.objective.layout.size
+            require_memory(config.server, cluster.workers, setup.steps, 4 * size, CHECKPOINT_COPIES)
+        folder.begin(config, task.steps_done)
+        facts = _describe(setup, comm, loader.residency)
+        run_strategy(task, Rank(comm, timers, loader, stop, folder.record), arrays, cluster, loop)
+    write_result(setup, comm, folder)
