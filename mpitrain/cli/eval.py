@@ -40,7 +40,7 @@ def _result_name(args: argparse.Namespace, method: str) -> tuple[str, str]:
 def run(args: argparse.Namespace) -> None:
     from mpitrain.inference.folder import find_model, model_identity, read_model
     from mpitrain.inference.loading import start_embedder
-    from mpitrain.inference.shards import embed_on_ranks
+    from mpitrain.inference.shards import cut, embed_on_ranks
     from mpitrain.inference.trial_run import needed_utterances, refuse_failures
     from mpitrain.job.comm import world
     from mpitrain.job.watchdog import Watchdog
@@ -74,7 +74,7 @@ def run(args: argparse.Namespace) -> None:
         refuse_failures(
             corpus, dict.fromkeys(utterances[corpus.frames[utterances] == 0].tolist(), "no frames")
         )
-        embedded = embed_on_ranks(embedder, corpus, utterances, comm)
+        embedded = embed_on_ranks(embedder, corpus, cut(corpus, utterances), comm)
         refuse_failures(corpus, embedded.failed)
         with comm.together(), activity.long_job():
             if comm.rank == 0:

@@ -1,7 +1,7 @@
 """A data directory as numbered utterances, each with a speaker and features."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -24,6 +24,7 @@ from mpitrain.frontend.record import RECORD_NAME, FrontEnd
 from mpitrain.job.activity import activity
 from mpitrain.job.comm import Comm, even_ranges
 from mpitrain.kaldi.archive import Location, matrix_info, matrix_shapes, read_matrix
+from mpitrain.kaldi.tables import spellings
 
 log = logging.getLogger(__name__)
 
@@ -72,6 +73,12 @@ class Corpus:
     def speakers(self) -> list[str]:
         """Sorted. Without utt2spk there are none, and each utterance has a label of its own."""
         return list(self.index.texts("speakers"))
+
+    def class_numbers(self, classes: Sequence[str]) -> np.ndarray:
+        """Each speaker's number among a model's classes, in any Unicode form. New ones come after them."""
+        numbers = {form: number for number, name in enumerate(classes) for form in spellings(name)}
+        numbers |= {name: number for number, name in enumerate(classes)}
+        return np.array([numbers.get(name, len(classes) + i) for i, name in enumerate(self.speakers)])
 
     @property
     def bytes(self) -> int:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import groupby, islice
@@ -11,7 +10,6 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from mpitrain.data.corpus import OUTAGE_SECONDS, POLL_SECONDS, Corpus, UnreadableUtterance
 from mpitrain.errors import InputError
 from mpitrain.job.activity import activity
 from mpitrain.models.cpu.convolution import for_inference
@@ -50,36 +48,10 @@ class Embedder:
         names = [slot.name for slot in network.layout.slots]
         self._weights = {name: tf.Variable(weights[name], trainable=False) for name in names}
         self._batch_frames = GPU_BATCH_FRAMES if tf.config.get_visible_devices("GPU") else CPU_BATCH_FRAMES
-        self.outage = False
-        """Set when `embed_corpus` has waited in vain for the file system. The caller clears it."""
 
     def set_weights(self, weights: Mapping[str, np.ndarray]) -> None:
         for name, variable in self._weights.items():
             variable.assign(weights[name])
-
-    def embed_corpus(
-        self, corpus: Corpus, indices: Sequence[int] | np.ndarray, max_frames: int | None = None
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """The embeddings [k, dim] of the utterances that can be read, and their k indices, in order."""
-        chosen = np.asarray(indices, np.int64)
-        lengths = [min(frames, max_frames or frames) for frames in corpus.frames[chosen].tolist()]
-
-        def read(k: int, start: int, stop: int) -> np.ndarray:
-            deadline = time.monotonic() + OUTAGE_SECONDS
-            while not self.outage:
-                try:
-                    return corpus.features(chosen[k], start, stop)
-                except UnreadableUtterance as error:
-                    if not error.lost or (error.lost == 1 and corpus.is_reachable()):
-                        raise
-                    self.outage = time.monotonic() >= deadline
-                    time.sleep(POLL_SECONDS)
-                    activity.beat()
-            raise InputError(f"{corpus.path}: the file system is away.")
-
-        embeddings, failed = self.embed(lengths, read)
-        worked = [k for k in range(len(chosen)) if k not in failed]
-        return embeddings[worked], chosen[worked]
 
     def embed(self, lengths: Sequence[int], read: Read) -> tuple[np.ndarray, dict[int, str]]:
         """One embedding for each length, and why some items have none. One batch is in memory at a time."""

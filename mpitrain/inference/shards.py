@@ -10,7 +10,7 @@ import logging
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from mpitrain.job.comm import Comm
 
 if TYPE_CHECKING:
     from mpitrain.data.corpus import Corpus
-    from mpitrain.inference.embedder import Embedder
+    from mpitrain.inference.embedder import Embedder, Read
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +27,7 @@ SHARDS = 128
 SHARD_FRAMES = 5_000, 200_000
 """A shard has a 128th of the frames, within these bounds: the most is what an interruption can lose."""
 LOG_SECONDS = 30
+NOT_FINITE = "its embedding is not finite"
 
 
 @dataclass(frozen=True)
@@ -83,26 +84,31 @@ def own_shards(corpus: Corpus, shards: list[np.ndarray], wanted: Sequence[int], 
 
 
 def embed_shard(
-    embedder: Embedder, corpus: Corpus, utterances: np.ndarray, windows: Windows | None = None
+    embedder: Embedder,
+    corpus: Corpus,
+    utterances: np.ndarray,
+    windows: Windows | None = None,
+    max_frames: int | None = None,
+    read_features: Read | None = None,
 ) -> Embedded:
+    """`read_features` replaces `corpus.features`."""
     rows = [
         (utterance, *span)
         for utterance, length in zip(utterances.tolist(), corpus.frames[utterances].tolist(), strict=True)
-        for span in (windows.spans(length) if windows else [(0, length)])
+        for span in (windows.spans(length) if windows else [(0, min(length, max_frames or length))])
     ]
-
     varying = set()
 
     def read(row: int, start: int, stop: int) -> np.ndarray:
         utterance, first, _ = rows[row]
-        features = corpus.features(utterance, first + start, first + stop)
+        features = (read_features or corpus.features)(utterance, first + start, first + stop)
         if not is_constant(features):
             varying.add(utterance)
         return features
 
     vectors, failures = embedder.embed([end - first for _, first, end in rows], read)
     for row in np.flatnonzero(~np.isfinite(vectors).all(axis=1)).tolist():
-        failures[row] = "its embedding is not finite"
+        failures[row] = NOT_FINITE
     failed = {rows[row][0]: reason for row, reason in failures.items()}
     for utterance in utterances.tolist():
         if utterance not in varying or corpus.is_silent(utterance):
@@ -112,16 +118,18 @@ def embed_shard(
     return Embedded(spans[kept], vectors[kept], failed)
 
 
-def embed_on_ranks(embedder: Embedder, corpus: Corpus, utterances: np.ndarray, comm: Comm) -> Embedded:
-    """Collective. Rank 0 gets the vectors, in the corpus's order; all get the failures."""
-    shards = cut(corpus, utterances)
+def embed_on_ranks(
+    embedder: Embedder, corpus: Corpus, shards: list[np.ndarray], comm: Comm, **options: Any
+) -> Embedded:
+    """On every rank, in the corpus's order. `options` are those of `embed_shard`. Collective."""
     parts = [Embedded(np.empty((0, 3), np.int64), np.empty((0, embedder.network.dim), np.float32), {})]
     parts += [
-        embed_shard(embedder, corpus, shards[s]) for s in own_shards(corpus, shards, range(len(shards)), comm)
+        embed_shard(embedder, corpus, shards[s], **options)
+        for s in own_shards(corpus, shards, range(len(shards)), comm)
     ]
     counts = comm.collect(sum(len(part.spans) for part in parts))
-    spans = comm.gather_rows(np.concatenate([part.spans for part in parts]), counts)
-    vectors = comm.gather_rows(np.concatenate([part.vectors for part in parts]), counts)
+    spans = comm.allgather_rows(np.concatenate([part.spans for part in parts]), counts)
+    vectors = comm.allgather_rows(np.concatenate([part.vectors for part in parts]), counts)
     failures = comm.collect([item for part in parts for item in part.failed.items()])
     order = np.argsort(spans[:, 0])
     return Embedded(spans[order], vectors[order], dict(sorted(tuple(f) for own in failures for f in own)))

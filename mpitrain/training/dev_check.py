@@ -2,24 +2,27 @@
 
 import functools
 import logging
+import time
 from collections.abc import Sequence
 
 import numpy as np
 
-from mpitrain.data.corpus import Corpus
+from mpitrain.data.corpus import OUTAGE_SECONDS, POLL_SECONDS, Corpus, UnreadableUtterance
 from mpitrain.data.plan import Plan
 from mpitrain.errors import InputError
 from mpitrain.heads.dev import DevSet
 from mpitrain.heads.head import Head, Measures
 from mpitrain.heads.objective import LOSS_NAMES
 from mpitrain.inference.embedder import Embedder
+from mpitrain.inference.shards import NOT_FINITE, Embedded, embed_on_ranks
+from mpitrain.job.activity import activity
 from mpitrain.job.comm import Comm
 from mpitrain.optim.parameters import Weights
 from mpitrain.scoring.pairs import unit
 
 log = logging.getLogger(__name__)
 
-UTTERANCES_A_TASK = 16
+SHARD_UTTERANCES = 16
 RATES = "accuracy", "eer"
 UNDEFINED: Measures = dict.fromkeys([*LOSS_NAMES, *RATES])
 LABELS = {"loss_dplda": "DPLDA", "eer": "EER"}
@@ -33,47 +36,60 @@ def format_measures(measures: Measures) -> str:
     )
 
 
-def embed_on_ranks(
-    comm: Comm, embedder: Embedder, corpus: Corpus, indices: np.ndarray, max_frames: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """On every rank, the embeddings of the utterances that can be read, and their indices, ascending."""
-    by_length = indices[np.argsort(corpus.frames[indices], kind="stable")]
-    tasks = [by_length[at : at + UTTERANCES_A_TASK] for at in range(0, len(indices), UTTERANCES_A_TASK)]
-    done = [embedder.embed_corpus(corpus, task, max_frames) for task in tasks[comm.rank :: comm.size]]
-    embeddings = np.concatenate([np.empty((0, embedder.network.dim), np.float32), *(e for e, _ in done)])
-    worked = np.concatenate([np.empty(0, np.int64), *(i for _, i in done)])
-    counts = comm.collect(len(worked))
-    embeddings, worked = comm.allgather_rows(embeddings, counts), comm.allgather_rows(worked, counts)
-    order = np.argsort(worked)
-    return embeddings[order], worked[order]
+def embed_patiently(
+    embedder: Embedder, corpus: Corpus, utterances: np.ndarray, max_frames: int, comm: Comm
+) -> Embedded | None:
+    """Wait for a file system that is away, as the loader does. None if it stays away. Collective."""
+    outage = False
+
+    def read(utterance: int, start: int, stop: int) -> np.ndarray:
+        nonlocal outage
+        deadline = time.monotonic() + OUTAGE_SECONDS
+        while not outage:
+            try:
+                return corpus.features(utterance, start, stop)
+            except UnreadableUtterance as error:
+                if not error.lost or (error.lost == 1 and corpus.is_reachable()):
+                    raise
+                outage = time.monotonic() >= deadline
+                time.sleep(POLL_SECONDS)
+                activity.beat()
+        raise InputError(f"{corpus.path}: the file system is away.")
+
+    by_length = utterances[np.argsort(corpus.frames[utterances], kind="stable")]
+    shards = np.split(by_length, range(SHARD_UTTERANCES, len(utterances), SHARD_UTTERANCES))
+    embedded = embed_on_ranks(embedder, corpus, shards, comm, max_frames=max_frames, read_features=read)
+    return None if any(comm.collect(outage)) else embedded
 
 
 class DevCheck:
     def __init__(self, heads: Sequence[Head], corpus: Corpus, embedder: Embedder, max_frames: int) -> None:
         self._heads, self._corpus, self._embedder, self._max_frames = heads, corpus, embedder, max_frames
         self._note = functools.cache(log.info)
-        names = dict.fromkeys([*heads[0].classes, *corpus.speakers])
-        numbers = {name: number for number, name in enumerate(names)}
-        self._labels = np.array([numbers[name] for name in corpus.speakers])[corpus.labels]
+        self._labels = corpus.class_numbers(heads[0].classes)[corpus.labels]
         self.has_loss = any(head.has_dev_loss(self._labels) for head in heads)
 
     def _embed(self, comm: Comm) -> DevSet | None:
-        corpus, everything = self._corpus, np.arange(len(self._corpus))
-        embeddings, readable = embed_on_ranks(comm, self._embedder, corpus, everything, self._max_frames)
-        if left_out := np.setdiff1d(everything, readable).tolist():
-            first = corpus.id(left_out[0])
-            problem = f"{corpus.path}: {len(left_out)} utterances, such as {first!r}, are unusable."
+        corpus = self._corpus
+        embedded = embed_patiently(self._embedder, corpus, np.arange(len(corpus)), self._max_frames, comm)
+        if embedded is None:
+            log.warning("%s cannot be read at present: no dev result.", corpus.path)
+            return None
+        if diverged := [i for i, reason in embedded.failed.items() if reason == NOT_FINITE]:
+            self._note(f"The embedding of {corpus.id(diverged[0])!r} is not finite: no dev result.")
+            return None
+        readable = embedded.spans[:, 0]
+        if embedded.failed:
+            first = corpus.id(min(embedded.failed))
+            problem = f"{corpus.path}: {len(embedded.failed)} utterances, such as {first!r}, are unusable."
             if not len(readable):
                 raise InputError(f"{problem} Run `mpitrain validate` on it.", everywhere=True)
             self._note(f"{problem} The dev check leaves them out.")
-        if not (finite := np.isfinite(embeddings).all(1)).all():
-            self._note(f"The embedding of {corpus.id(readable[~finite][0])!r} is not finite: no dev result.")
-            return None
         ones = np.ones(len(readable), np.float32)
         plan = Plan(
             0, 0, readable, 0 * readable, self._labels[readable], corpus.originals[readable], ones, ones
         )
-        return DevSet(comm, corpus, plan, embeddings, self._note)
+        return DevSet(comm, corpus, plan, embedded.vectors, self._note)
 
     def run(self, comm: Comm, weights: Weights) -> Measures:
         """Collective. `loss` is the weighted sum of those losses that are defined."""

@@ -4,11 +4,11 @@ import logging
 
 import numpy as np
 
-from mpitrain.errors import InputError
+from mpitrain.errors import InputError, Stopped
 from mpitrain.inference.folder import StoredModel, write_model
 from mpitrain.job.comm import Comm
 from mpitrain.optim.parameters import Weights
-from mpitrain.training.dev_check import embed_on_ranks
+from mpitrain.training.dev_check import embed_patiently
 from mpitrain.training.run.averaging import averaged_steps
 from mpitrain.training.run.checkpoints import Checkpoints
 from mpitrain.training.run.folder import RunFolder
@@ -64,7 +64,15 @@ def write_result(setup: Setup, comm: Comm, folder: RunFolder) -> None:
     setup.embedder.set_weights(weights)
     usable = np.asarray(setup.task.planner.usable)
     sample = usable[np.unique(np.linspace(0, len(usable) - 1, MEAN_UTTERANCES).round().astype(int))]
-    embeddings, _ = embed_on_ranks(comm, setup.embedder, setup.task.corpus, sample, config.train.check_frames)
+    embedded = embed_patiently(setup.embedder, setup.task.corpus, sample, config.train.check_frames, comm)
+    if embedded is None:
+        # A job that took no step must not ask for a requeue, or lost data would be waited for without end.
+        raise (Stopped if setup.state.step > setup.task.steps_done else InputError)(
+            f"{setup.task.corpus.path} cannot be read, and the model needs its mean embedding. The last "
+            "checkpoint is whole: once the files are back, the same command writes the model.",
+            everywhere=True,
+        )
+    embeddings = embedded.vectors
     weights["embedding.mean"] = embeddings.sum(0, dtype=np.float64) / max(len(embeddings), 1)
     method = config.scoring.method or ("dplda" if config.loss.dplda.weight else "cosine")
     model = StoredModel(

@@ -8,6 +8,8 @@ from sklearn.metrics import roc_curve
 from mpitrain.errors import InputError
 from mpitrain.heads import dev
 from mpitrain.models.network import Network
+from mpitrain.training import dev_check
+from tests.survival.runs import metrics
 from tests.training.conftest import DIM, speech
 from tests.training.running import check, train
 
@@ -59,3 +61,16 @@ def test_the_check_equals_the_formulas_and_says_what_new_speakers_leave_undefine
 def test_a_plateau_needs_a_dev_loss(here):
     with pytest.raises(InputError, match="gives no loss to follow"):
         train("data.dev=others", "loss.dplda.weight=0", "optim.schedule=plateau")
+
+
+def test_a_dev_set_that_is_away_gives_no_result_and_training_goes_on(here, monkeypatch, caplog):
+    run = dev_check.DevCheck.run
+
+    def while_away(*args):
+        (here / "dev").rename(here / "away")
+        return run(*args)
+
+    monkeypatch.setattr(dev_check.DevCheck, "run", while_away)
+    monkeypatch.setattr(dev_check, "OUTAGE_SECONDS", 0)
+    assert train("train.steps=1", "data.residency=stream").step == 1
+    assert metrics(here / "run", "check")[0]["loss"] is None and "cannot be read at present" in caplog.text

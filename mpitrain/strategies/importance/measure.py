@@ -14,7 +14,7 @@ from mpitrain.errors import InputError
 from mpitrain.heads.multiclass import KERNEL
 from mpitrain.inference.embedder import Embedder
 from mpitrain.inference.folder import StoredModel
-from mpitrain.inference.shards import embed_on_ranks
+from mpitrain.inference.shards import cut, embed_on_ranks
 from mpitrain.job.comm import Comm
 from mpitrain.optim.parameters import Weights
 from mpitrain.scoring.pairs import unit
@@ -35,7 +35,7 @@ class _ClassLayer:
 
 def _class_layer(stored: StoredModel, embedder: Embedder, corpus: Corpus, comm: Comm) -> _ClassLayer:
     """The model's own if it can name every speaker. Otherwise cosines with the speakers' mean embeddings."""
-    unseen = len(set(corpus.speakers) - set(stored.classes))
+    unseen = np.count_nonzero(corpus.class_numbers(stored.classes) >= len(stored.classes))
     if KERNEL in stored.weights and not unseen:
         return _ClassLayer(stored.loss.multiclass, stored.classes, {})
     cause = f"has not seen {unseen} of the speakers" if KERNEL in stored.weights else "has no class layer"
@@ -45,7 +45,7 @@ def _class_layer(stored: StoredModel, embedder: Embedder, corpus: Corpus, comm: 
             everywhere=True,
         )
     log.info("The model %s. Each speaker's mean embedding stands in for its class.", cause)
-    found = embed_on_ranks(embedder, corpus, np.arange(len(corpus)), comm)
+    found = embed_on_ranks(embedder, corpus, cut(corpus, np.arange(len(corpus))), comm)
     sums = np.zeros((len(corpus.speakers), embedder.network.dim))
     np.add.at(sums, corpus.labels[found.spans[:, 0]], unit(found.vectors))
     # A speaker of whom nothing can be read still needs a direction.
@@ -84,8 +84,7 @@ def measure(
     network, head = embedder.network, _class_layer(stored, embedder, corpus, comm)
     norms = GradientNorms(network, head.config, len(head.names), GROUPS[layers])
     norms.use(stored.weights | head.weights)
-    numbers = {name: number for number, name in enumerate(head.names)}
-    labels = np.array([numbers[name] for name in corpus.speakers])[corpus.labels]
+    labels = corpus.class_numbers(head.names)[corpus.labels]
     lengths = np.maximum(np.minimum(corpus.frames, max_frames), network.context)
 
     columns, total = np.zeros((4, len(corpus))), np.zeros(norms.counted_size)

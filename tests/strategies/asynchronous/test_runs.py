@@ -180,11 +180,11 @@ def test_each_command_points_to_the_other(folder):
         ("simulate.priorities=[2, 1]", "simulate.dispatcher: priorities"),
         ("simulate.replay=run", "a run_dir of its own"),
         ("simulate.replay=absent", "absent has no checkpoints"),
-        ("simulate.workers=1000000000", r"1,000,000,000 workers need up to [\d,.]+ GiB.* room for 8.0 GiB"),
+        ("simulate.workers=1000000", r"1,000,000 workers need up to [\d,.]+ .iB.* room for 819.2 MiB"),
     ],
 )
 def test_bad_simulations_are_refused_before_anything_is_written(folder, monkeypatch, key, message):
-    monkeypatch.setattr(memory, "free_host_memory", lambda: 10 * 2**30)
+    monkeypatch.setattr(memory, "free_host_memory", lambda: 2**30)
     with pytest.raises(InputError, match=message):
         run_here(key)
     assert not (folder / "run").exists()

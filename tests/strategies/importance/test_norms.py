@@ -49,7 +49,7 @@ def one_by_one(norms, config, weights, groups, rows):
         ({"width": 16}, AAM, GROUPS["last"], None),
         ({"width": 16, "embedding_layer": 1}, SOFTMAX, ["frames"], None),
         (
-            {"name": "tests.strategies.importance.test_norms:keras_network"},
+            {"name": f"{__name__}:keras_network"},
             SOFTMAX,
             GROUPS["all"],
             [30, 21, 6],
