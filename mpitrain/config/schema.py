@@ -30,6 +30,8 @@ class DataConfig(Section):
     residency: Literal["auto", "stream", "host", "device"] = "auto"
     """Where features are kept. stream: on disk. host: in each machine's memory. device: on each rank's
     device. auto: chosen by their size."""
+    workers: PositiveInt | None = None
+    """Loader workers for each rank. null derives them from the spare cores."""
     allow_commands: bool = False
     """Run the entries of an scp file that end in `|`."""
     max_bad_share: Share = 0.01
