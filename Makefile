@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 
-.PHONY: install demo lint test bench
+.PHONY: install demo lint quick test bench
 
 install: .venv/installed
 
@@ -26,6 +26,10 @@ lint: install
 	"$(BIN)/ruff" check .
 	"$(BIN)/ruff" format --check --quiet .
 	"$(BIN)/mypy"
+
+# The tests that need no launcher and no training.
+quick: install
+	"$(BIN)/pytest" --quiet --quick --numprocesses 2 --dist worksteal
 
 # One worker more than two cores, since many tests wait for a timeout.
 test: lint

@@ -1,7 +1,13 @@
 import os
+import sys
 
 import pytest
 
+pytest_plugins = ["tests.quick"]
+
+# Containers often turn the bytecode cache off. Each rank of each launch would then compile the package.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 # As in training, so that runs in this process and in others give the same bits.
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")

@@ -1,0 +1,24 @@
+"""`pytest --quick` skips each test at the moment it launches or trains, so that no test needs a marker."""
+
+import sys
+
+import pytest
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="skip tests that start mpirun or Python, or train")
+
+
+def skip_launches(event, args):
+    if event == "subprocess.Popen" and any(name in str(args[1]) for name in ("mpirun", sys.executable)):
+        pytest.skip("launches a process")
+
+
+def pytest_configure(config):
+    if config.getoption("quick"):
+        from mpitrain.training import train
+
+        # Before the tests are collected, since they import the function by name.
+        patch = pytest.MonkeyPatch()
+        patch.setattr(train, "train", lambda *_, **__: pytest.skip("trains"))
+        sys.addaudithook(skip_launches)
