@@ -11,7 +11,7 @@ import re
 import statistics
 from pathlib import Path
 
-from mpitrain.job.child import mpitrain
+from child import mpitrain
 
 METHODS = "cosine", "dplda"
 

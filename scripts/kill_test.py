@@ -23,8 +23,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from child import mpitrain_command
+
 from mpitrain.audio.synth import write_corpus
-from mpitrain.job.child import mpitrain_command
 from mpitrain.training.run.checkpoints import Checkpoints
 
 # The rate is too high on purpose, so that the plateau schedule restores and halves during the run.
@@ -97,7 +98,7 @@ def family(pid: int) -> list[int]:
     """A process and those that descend from it, but for the ranks' own helpers."""
     children = []
     with suppress(OSError):
-        if b"sentry.py" in Path(f"/proc/{pid}/cmdline").read_bytes():
+        if b"startup_watchdog.py" in Path(f"/proc/{pid}/cmdline").read_bytes():
             return []
         children = [
             child

@@ -24,9 +24,9 @@ from mpitrain.device.runtime import start_tensorflow
 from mpitrain.errors import InputError
 from mpitrain.job.comm import Comm
 from mpitrain.job.command import run_job
-from mpitrain.report.measured import Timing
-from mpitrain.report.tables import align
-from mpitrain.report.timing import load_timing
+from mpitrain.text import align
+from mpitrain.timing.file import load_timing
+from mpitrain.timing.record import Timing
 
 FACTS = ("strategy", "batch_size", "parameters", "network_parameters", "embedding_dim", "classes", "threads")
 LOSS_SHAPES = ((32, 64), (32, 2048), (32, 8192), (512, 512), (1024, 1024), (2048, 2048))
@@ -161,7 +161,7 @@ def run(args: argparse.Namespace) -> None:
         print(json.dumps({"projected": rows}))
         return
     print(
-        f"PROJECTED milliseconds a step, for {args.gbit:g} Gbit/s and {args.latency_us:g} us at each rank.\n"
+        f"PROJECTED milliseconds per step, for {args.gbit:g} Gbit/s and {args.latency_us:g} us per rank.\n"
         f"Measured: {first.mean('step').wall * 1000:.0f} ms by {facts['strategy']} on {ranks} ranks.\n"
     )
     times = ("network", "loss", "update", "transfer", "step")

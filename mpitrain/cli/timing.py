@@ -11,15 +11,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--trace", metavar="FILE", type=Path, help="also write the last steps as a Chrome trace"
     )
-    parser.add_argument("--json", action="store_true", help="print one JSON object, in seconds a step")
+    parser.add_argument("--json", action="store_true", help="print one JSON object, in seconds per step")
 
 
 def run(args: argparse.Namespace) -> None:
     from mpitrain.files import write_atomically
     from mpitrain.output import begins, claim_file
-    from mpitrain.report.tables import as_json, as_text
-    from mpitrain.report.timing import load_timing
-    from mpitrain.report.trace import BEGINNING, chrome_trace
+    from mpitrain.timing.file import load_timing
+    from mpitrain.timing.tables import as_json, as_text
+    from mpitrain.timing.trace import BEGINNING, chrome_trace
 
     timing = load_timing(args.run_dir)
     if args.trace:

@@ -3,7 +3,7 @@
 from itertools import groupby
 from typing import Any
 
-from mpitrain.report.tables import align
+from mpitrain.text import align
 
 
 def _ranks(ranks: list[dict[str, Any]]) -> list[str]:

@@ -93,7 +93,7 @@ class Timers:
         return self._last.get(name, 0.0)
 
     def snapshot(self, role: str = "trainer") -> dict[str, Any]:
-        """Everything since this job's start, as a JSON value for `report.timing`."""
+        """Everything since this job's start, as a JSON value for `timing.record`."""
         with self._lock:
             return {
                 "role": role,

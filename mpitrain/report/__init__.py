@@ -1,1 +1,1 @@
-"""What a run looks like afterwards: timing tables, traces and the HTML page. No TensorFlow, no MPI."""
+"""The HTML page that compares runs. No TensorFlow, no MPI."""

@@ -19,9 +19,9 @@ from mpitrain.config.schema import Config
 from mpitrain.errors import InputError
 from mpitrain.inference.folder import WEIGHTS, model_identity
 from mpitrain.report.evaluations import Evaluation, read_evaluation
-from mpitrain.report.measured import Timing
 from mpitrain.report.style import colour
-from mpitrain.report.timing import load_timing
+from mpitrain.timing.file import load_timing
+from mpitrain.timing.record import Timing
 
 log = logging.getLogger(__name__)
 

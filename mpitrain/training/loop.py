@@ -14,8 +14,8 @@ from mpitrain.heads.objective import LOSS_NAMES
 from mpitrain.job.activity import activity
 from mpitrain.job.timers import Timers
 from mpitrain.optim import schedules
-from mpitrain.report.timing import format_timing, save_timing
 from mpitrain.strategies.stepper import DataOutage, Step, Stepper
+from mpitrain.timing.file import format_timing, save_timing
 from mpitrain.training.dev_check import format_measures
 from mpitrain.training.progress import Progress
 from mpitrain.training.run.folder import RunFolder

@@ -25,10 +25,10 @@ from mpitrain.errors import InputError
 from mpitrain.job.command import run_job
 from mpitrain.job.timers import Timers
 from mpitrain.optim.parameters import Layout, Slot
-from mpitrain.report.tables import align
 from mpitrain.strategies.asynchronous.dispatcher import SeededDispatcher
 from mpitrain.strategies.asynchronous.server import Job, Server
 from mpitrain.strategies.asynchronous.simulated import SimulatedWorkers, require_memory
+from mpitrain.text import align
 
 PAPER_RATES = {"sasgd": 0.04, "fasgd": 0.005}
 BATCHES = (1, 128), (4, 32), (8, 16), (32, 4)
@@ -88,14 +88,14 @@ def forward(values: np.ndarray, pixels: np.ndarray) -> tuple[np.ndarray, np.ndar
 def loss_and_gradient(values: np.ndarray, batch: Digits) -> tuple[list[float], np.ndarray]:
     hidden, log_p = forward(values, batch.pixels)
     right = np.arange(len(log_p)), batch.labels
-    slopes = np.exp(log_p)
-    slopes[right] -= 1
-    slopes /= len(slopes)
-    inner = slopes @ LAYOUT.unpack(values)["segment.output"].T * (hidden > 0)
+    dlogits = np.exp(log_p)
+    dlogits[right] -= 1
+    dlogits /= len(dlogits)
+    inner = dlogits @ LAYOUT.unpack(values)["segment.output"].T * (hidden > 0)
     gradient = np.empty_like(values)
     w1, b1, w2, b2 = LAYOUT.unpack(gradient).values()
     np.dot(batch.pixels.T, inner, out=w1)
-    b1[:], w2[:], b2[:] = inner.sum(0), hidden.T @ slopes, slopes.sum(0)
+    b1[:], w2[:], b2[:] = inner.sum(0), hidden.T @ dlogits, dlogits.sum(0)
     return [-float(log_p[right].mean())], gradient
 
 
@@ -132,7 +132,7 @@ def train(rule: str, rate: float, batch: int, workers: int, pushes: int, seed: i
     server.restart(workers)
     checks, due = [], {pushes - pushes * k // 100 for k in range(10)}
     with np.errstate(all="ignore"):
-        while server.clock < pushes and not server.step(rate, 0.0).spoilt:
+        while server.clock < pushes and not server.step(rate, 0.0).non_finite:
             if server.clock in due:
                 checks.append(validate(server.model.values, validation))
     loss, error = map(fmean, zip(*checks, strict=True)) if len(checks) == len(due) else (math.inf, math.inf)

@@ -19,17 +19,17 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
+from child import output_of, python_command
 
 from mpitrain.config.load import load_config
 from mpitrain.config.schema import Config
 from mpitrain.device.memory import format_size
-from mpitrain.job.child import output_of, python_command
 from mpitrain.job.comm import Comm
 from mpitrain.job.command import run_job
 from mpitrain.report.runs import Run, read_runs
-from mpitrain.report.tables import align
 from mpitrain.strategies.asynchronous.dispatcher import duration
 from mpitrain.strategies.asynchronous.rules import DPLDA_SCALE, RULES, default_rate
+from mpitrain.text import align
 from mpitrain.training.train import train
 
 SECONDS, SLOWDOWN = 0.04, 5

@@ -12,8 +12,8 @@ import time
 from pathlib import Path
 
 import numpy as np
+from child import python_command
 
-from mpitrain.job.child import python_command
 from mpitrain.kaldi.archive import ArchiveWriter
 
 OPEN = """

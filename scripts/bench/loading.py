@@ -14,9 +14,9 @@ import time
 from pathlib import Path
 
 import kaldi_native_io as native
+from child import mpitrain, mpitrain_command
 
 from mpitrain.audio.synth import write_corpus
-from mpitrain.job.child import mpitrain, mpitrain_command
 
 SPEEDS = ["augment.speeds=[0.9,1.1]"]
 

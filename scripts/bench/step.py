@@ -16,12 +16,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from child import mpitrain, output_of
+
 from mpitrain.audio.synth import write_corpus
 from mpitrain.config.load import load_config
 from mpitrain.device.runtime import has_fast_bfloat16, start_tensorflow
-from mpitrain.job.child import mpitrain, output_of
 from mpitrain.job.comm import Comm
-from mpitrain.report.timing import load_timing
+from mpitrain.timing.file import load_timing
 
 HERE = Path(__file__).parent
 PEER_PYTHON = HERE.parent.parent / ".venv-peer/bin/python"

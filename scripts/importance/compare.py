@@ -7,10 +7,10 @@ import json
 from pathlib import Path
 from statistics import fmean
 
+from child import mpitrain
 from matplotlib.figure import Figure
 from runs import parser, print_table, train
 
-from mpitrain.job.child import mpitrain
 from mpitrain.report.runs import Run, read_runs
 from mpitrain.report.sections.sampling import KINDS, late_saving
 

@@ -4,7 +4,7 @@ import argparse
 import json
 from pathlib import Path
 
-from mpitrain.job.child import mpitrain
+from child import mpitrain
 
 CONFIG = {
     "model": {"name": "xvector", "width": 64},

@@ -5,10 +5,10 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+from child import mpitrain
 from runs import parser, print_table, train
 
 from mpitrain.data.tools.subset import write_subset
-from mpitrain.job.child import mpitrain
 from mpitrain.kaldi.tables import read_entries
 
 

@@ -9,7 +9,7 @@ import pytest
 
 from mpitrain.cli.main import COMMANDS
 from mpitrain.errors import InputError
-from mpitrain.report.timing import save_timing
+from mpitrain.timing.file import save_timing
 from tests.report.fake_run import FACTS, two_ranks
 from tests.scoring.samples import command
 

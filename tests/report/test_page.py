@@ -15,7 +15,6 @@ from mpitrain.config.schema import Config
 from mpitrain.config.show import dump_config
 from mpitrain.errors import Failure, InputError
 from mpitrain.report.evaluations import Source, keep_evaluation
-from mpitrain.report.measured import Timing
 from mpitrain.report.page import render
 from mpitrain.report.runs import Series, read_runs
 from mpitrain.report.sections import settings, summary
@@ -23,10 +22,11 @@ from mpitrain.report.sections.curves import in_bins
 from mpitrain.report.sections.embeddings import choose_rows, flatten
 from mpitrain.report.sections.stages import pieces
 from mpitrain.report.sections.verification import det_points
-from mpitrain.report.timing import save_timing
 from mpitrain.scoring.embeddings import Embeddings
 from mpitrain.scoring.evaluation import evaluate
 from mpitrain.scoring.metrics import Cost
+from mpitrain.timing.file import save_timing
+from mpitrain.timing.record import Timing
 from tests.launch import mpitrain
 from tests.report.fake_run import FACTS, two_ranks
 

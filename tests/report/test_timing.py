@@ -6,11 +6,11 @@ from pytest import approx
 from mpitrain.config.keys import all_keys
 from mpitrain.errors import InputError
 from mpitrain.job.timers import Timers
-from mpitrain.report.bottleneck import find_bottleneck
-from mpitrain.report.measured import Timing
-from mpitrain.report.tables import as_json, as_text
-from mpitrain.report.timing import format_timing, load_timing, save_timing
-from mpitrain.report.trace import chrome_trace
+from mpitrain.timing.bottleneck import find_bottleneck
+from mpitrain.timing.file import format_timing, load_timing, save_timing
+from mpitrain.timing.record import Timing
+from mpitrain.timing.tables import as_json, as_text
+from mpitrain.timing.trace import chrome_trace
 from tests.launch import mpitrain, python
 from tests.report.fake_run import FACTS, snapshot, two_ranks
 
@@ -145,7 +145,7 @@ def test_the_trace_has_a_row_a_rank_with_the_last_steps_nested():
 RANKS_SCRIPT = """
 import sys, time
 from mpitrain.job.comm import world
-from mpitrain.report.timing import save_timing
+from mpitrain.timing.file import save_timing
 from mpitrain.job.timers import Timers
 comm, timers = world(), Timers()
 for step in range(1, 4):

@@ -4,8 +4,8 @@ import pytest
 from pytest import approx
 
 from mpitrain.errors import InputError
-from mpitrain.report.measured import Timing
-from mpitrain.report.timing import save_timing
+from mpitrain.timing.file import save_timing
+from mpitrain.timing.record import Timing
 from scripts import project_scaling
 from scripts.project_scaling import Link, Step, fit_growth, measured_step, project, table
 from tests.report.fake_run import FACTS, two_ranks

@@ -14,6 +14,7 @@ def test_a_killed_run_passes_and_one_changed_bit_does_not(tmp_path):
     result = python(SCRIPT, tmp_path, "--kills", 1, "--ranks", 1, timeout=900)
     assert "1 kills" in result.stdout and "All ended in the undisturbed run's bits" in result.stdout
 
+    monkeypatch.syspath_prepend(SCRIPT.parent)
     run, compare = tmp_path / "killed-1", runpy.run_path(str(SCRIPT))["compare"]
     store = Checkpoints(run, keep=100)
     last = store.latest()

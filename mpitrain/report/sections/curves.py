@@ -30,7 +30,7 @@ CURVES = [
     Curve("Dev EER", "check", "eer", percent=True),
     Curve("Learning rate", "step", "lr"),
     Curve("Gradient norm", "step", "grad_norm", smooth=True),
-    Curve("Seconds a step", "step", "seconds", smooth=True),
+    Curve("Seconds per step", "step", "seconds", smooth=True),
 ]
 
 

@@ -1,9 +1,9 @@
 """Time by stage and rank."""
 
 from mpitrain.report.markup import Html, join, legend, note, swatch, tag
-from mpitrain.report.measured import Rank, Timing
 from mpitrain.report.runs import Run
-from mpitrain.report.tables import RANKS_LISTED, as_text, verdict
+from mpitrain.timing.record import Rank, Timing
+from mpitrain.timing.tables import RANKS_LISTED, as_text, verdict
 
 WAITING = "repeating-linear-gradient(135deg,#c5ccd5 0 2px,#f1f3f6 2px 5px)"
 COLOURS = {
@@ -25,7 +25,7 @@ OTHER = "#7c8794"
 
 
 def pieces(rank: Rank) -> list[tuple[str, str, float]]:
-    """(kind, stage, seconds a step) in the order of the step. They add up to the rank's whole time."""
+    """(kind, stage, seconds per step) in the order of the step. They add up to the rank's whole time."""
     inside = {name: mean for name, mean in rank.means.items() if mean.parent == "step"}
     outside = {name: mean for name, mean in rank.means.items() if mean.parent is None and name != "step"}
     found = []
@@ -64,7 +64,7 @@ def section(runs: list[Run]) -> Html:
     kinds = {kind for rank in ranks for kind, _, _ in pieces(rank)}
     ordered = [kind for kind in COLOURS if kind in kinds] + sorted(kinds - COLOURS.keys())
     parts = [
-        note("Mean milliseconds a step, with dev checks and checkpoints spread over the steps."),
+        note("Mean milliseconds per step, with dev checks and checkpoints spread over the steps."),
         legend(swatch(COLOURS.get(kind, OTHER), kind) for kind in ordered),
     ]
     for run, timing in timed:

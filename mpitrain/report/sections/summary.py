@@ -4,9 +4,19 @@ import numpy as np
 
 from mpitrain.report.markup import Html, join, swatch, table, tag
 from mpitrain.report.runs import Run
-from mpitrain.report.tables import plural
+from mpitrain.text import plural
 
-_HEADER = ("run", "network", "state", "steps", "ranks", "s a step", "dev loss", "dev accuracy", "dev EER")
+_HEADER = (
+    "run",
+    "network",
+    "state",
+    "steps",
+    "ranks",
+    "step (s)",
+    "dev loss",
+    "dev accuracy",
+    "dev EER",
+)
 
 
 def _shown(value: float | None, style: str) -> str:

@@ -7,8 +7,8 @@ import numpy as np
 
 from mpitrain.config.sampling import SamplingConfig
 from mpitrain.data.tsv import as_tsv
-from mpitrain.report.tables import align
 from mpitrain.strategies.importance.proposal import rates_for, variances
+from mpitrain.text import align
 
 HEADER = "utterance\tspeaker\tpreferred\tcorrect\tloss\tsquared_norm\tprobability\tweight\n"
 

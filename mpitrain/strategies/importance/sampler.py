@@ -20,7 +20,7 @@ from mpitrain.strategies.importance.draw import Drawer
 from mpitrain.strategies.importance.probe import Probe
 from mpitrain.strategies.importance.proposal import Variances, effective_sample_size, rates_for
 from mpitrain.strategies.importance.scorers import Scorers, serve
-from mpitrain.strategies.importance.sweep import DRAWS, UNSCORED, UTTERANCES_A_TASK, Scored, Sweep
+from mpitrain.strategies.importance.sweep import DRAWS, UNSCORED, UTTERANCES_PER_TASK, Scored, Sweep
 from mpitrain.strategies.importance.table import ScoreTable
 from mpitrain.strategies.stepper import Rank, Step, Stepper, Task, Timings
 from mpitrain.strategies.synchronous import Synchronous
@@ -147,7 +147,7 @@ class Sampler(Stepper):
         """The next stretch of the sweep, shared among the training ranks. Rank 0 gets the results."""
         comm, sweep, step, interval = self.comm, self._sweep, self._steps_done, self._config.interval
         wanted = self._config.utterances or interval * self.task.config.batch.size
-        count = min(math.ceil(wanted / UTTERANCES_A_TASK), len(sweep.tasks))
+        count = min(math.ceil(wanted / UTTERANCES_PER_TASK), len(sweep.tasks))
         stretch = (np.arange(count) + (step // interval - 1) * count) % len(sweep.tasks)
         with self._rank.timers("score"):
             sweep.norms.use(weights)

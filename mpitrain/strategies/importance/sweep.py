@@ -16,7 +16,7 @@ from mpitrain.data.shuffle import mix
 from mpitrain.models.network import Network
 from mpitrain.strategies.importance.norms import GradientNorms, Norms
 
-UTTERANCES_A_TASK = 16
+UTTERANCES_PER_TASK = 16
 UNSCORED = -1
 # These keep the random numbers apart from each other, and from those of the plan.
 ORDER, PLACES, DRAWS, PROBES = range(101, 105)
@@ -33,7 +33,7 @@ class Scored(NamedTuple):
 
 
 def in_tasks(rows: np.ndarray) -> list[np.ndarray]:
-    return [rows[at : at + UTTERANCES_A_TASK] for at in range(0, len(rows), UTTERANCES_A_TASK)]
+    return [rows[at : at + UTTERANCES_PER_TASK] for at in range(0, len(rows), UTTERANCES_PER_TASK)]
 
 
 class Sweep:

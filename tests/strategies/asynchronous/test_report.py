@@ -2,10 +2,10 @@ import json
 
 from pytest import approx
 
-from mpitrain.report.bottleneck import find_bottleneck
-from mpitrain.report.measured import Timing
 from mpitrain.report.runs import read_runs
 from mpitrain.report.sections.asynchronous import AXES, loss_by, section
+from mpitrain.timing.bottleneck import find_bottleneck
+from mpitrain.timing.record import Timing
 from tests.report.fake_run import snapshot
 
 

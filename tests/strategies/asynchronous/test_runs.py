@@ -17,7 +17,7 @@ from mpitrain.job.comm import Comm
 from mpitrain.job.stopping import StopRequests
 from mpitrain.report.page import render
 from mpitrain.report.runs import read_runs
-from mpitrain.report.timing import load_timing
+from mpitrain.timing.file import load_timing
 from mpitrain.training.cluster import find_cluster
 from mpitrain.training.train import train
 from tests.launch import mpitrain, python

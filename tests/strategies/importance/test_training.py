@@ -10,7 +10,7 @@ from mpitrain.errors import InputError
 from mpitrain.report.page import render
 from mpitrain.report.runs import read_runs
 from mpitrain.report.sections.sampling import late_saving
-from mpitrain.report.timing import load_timing
+from mpitrain.timing.file import load_timing
 from tests.data.sets import loader, stored
 from tests.launch import python
 from tests.strategies.importance import jobs

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from statistics import fmean
 from typing import NamedTuple
 
-from mpitrain.report.measured import NETWORK_STAGES, TRANSFER_STAGES, Timing
+from mpitrain.timing.record import NETWORK_STAGES, TRANSFER_STAGES, Timing
 
-WORTH_A_CHANGE = 0.15
+BOTTLENECK_SHARE = 0.15
 """The share of the time from which a cost other than the network's arithmetic is the bottleneck."""
 
 
@@ -140,6 +140,6 @@ def find_bottleneck(timing: Timing) -> tuple[Cost, float]:
     # A server's step is an update and a worker's a gradient, so their times cannot be set side by side.
     overheads = [_data, _cores, _server] if timing.ranks[0].role == "server" else OVERHEADS
     cost = max((overhead(timing) for overhead in overheads), key=lambda cost: cost.seconds)
-    if cost.seconds < WORTH_A_CHANGE * whole:
+    if cost.seconds < BOTTLENECK_SHARE * whole:
         cost = _network(timing)
     return cost, cost.seconds / whole

@@ -7,8 +7,8 @@ from typing import Any
 
 from mpitrain.errors import Failure, InputError
 from mpitrain.files import write_atomically
-from mpitrain.report.measured import Record, Timing
-from mpitrain.report.tables import as_text
+from mpitrain.timing.record import Record, Timing
+from mpitrain.timing.tables import as_text
 
 FORMAT = 1
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from mpitrain.report.measured import Timing
+from mpitrain.timing.record import Timing
 
 BEGINNING = r'\{"traceEvents": \[\{"ph": "M", "name": "process_name", .*"name": "rank 0 '
 """What tells our traces from those of other profilers."""

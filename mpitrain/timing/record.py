@@ -33,7 +33,7 @@ class Span(NamedTuple):
 
 
 class Mean(NamedTuple):
-    """Seconds a step."""
+    """Seconds per step."""
 
     wall: float = 0.0
     cpu: float = 0.0

@@ -3,27 +3,12 @@
 from statistics import fmean, median
 from typing import Any
 
-from mpitrain.report.bottleneck import find_bottleneck
-from mpitrain.report.measured import Mean, Rank, Timing
+from mpitrain.text import align, plural
+from mpitrain.timing.bottleneck import find_bottleneck
+from mpitrain.timing.record import Mean, Rank, Timing
 
 RANKS_LISTED = 16
 FACTS_SHOWN = ("strategy", "batch_size", "group", "residency", "precision", "device", "threads")
-
-
-def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def align(rows: list[list[str]], left: int = 1) -> list[str]:
-    """Rows as lines, with the first `left` columns flush left and the others flush right."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return [
-        "  ".join(
-            cell.ljust(width) if index < left else cell.rjust(width)
-            for index, (cell, width) in enumerate(zip(row, widths, strict=True))
-        ).rstrip()
-        for row in rows
-    ]
 
 
 def _ms(seconds: float) -> str:
@@ -87,10 +72,10 @@ def _rank_table(ranks: dict[int, Rank]) -> list[str]:
 
 def headline(timing: Timing) -> str:
     first = timing.ranks[0]
-    ranks = plural(len(timing.ranks), "rank")
+    text = f"Milliseconds per step on {plural(len(timing.ranks), 'rank')}, mean of "
     if not first.steps:
-        return f"Milliseconds a step on {ranks}, mean of {plural(first.warm_up_steps, 'step')}, all warm-up."
-    text = f"Milliseconds a step on {ranks}, mean of {plural(first.steps, 'step')}"
+        return f"{text}{plural(first.warm_up_steps, 'step')}, all warm-up."
+    text += plural(first.steps, "step")
     if "step" in first.warm_up_stages:
         seconds = first.warm_up_stages["step"].wall
         text += f" (left out: {plural(first.warm_up_steps, 'warm-up step')}, {seconds:.1f} s)"

@@ -1,4 +1,4 @@
-"""Run a command as a child process, as the benchmarks and experiments in scripts/ do."""
+"""Run a command as a child process, for the scripts. Each subfolder links to this file."""
 
 import subprocess
 import sys

@@ -1,0 +1,81 @@
+"""Imports point one way, and the light commands load no TensorFlow."""
+
+import ast
+from pathlib import Path
+
+from tests.launch import ROOT, python
+
+PACKAGE = ROOT / "mpitrain"
+ORDER = [
+    "cli",
+    "report",
+    "doctor",
+    "training",
+    "strategies",
+    "inference",
+    "heads",
+    "models",
+    "optim",
+    "data",
+    "scoring",
+    "frontend",
+    "audio",
+    "output",
+    "kaldi",
+    "config",
+    "device",
+    "timing",
+    "job",
+    "files",
+    "text",
+    "errors",
+]
+"""Each may import only those that come after it."""
+LIGHT = "cli", "report", "scoring", "audio", "kaldi", "config", "timing", "job"
+MODULES = [path.relative_to(PACKAGE) for path in sorted(PACKAGE.rglob("*.py"))]
+
+
+def imports(module):
+    """The dotted names of all that a module imports, inside functions too."""
+    for node in ast.walk(ast.parse((PACKAGE / module).read_bytes())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{module}:{node.lineno}: a relative import"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def owner(module):
+    return module.parts[0].removesuffix(".py")
+
+
+def test_every_package_has_a_place_in_the_order():
+    assert {owner(module) for module in MODULES} == {*ORDER, "__init__", "__main__"}
+
+
+def test_imports_point_down():
+    upward = [
+        f"{module} imports {name}"
+        for module in MODULES
+        if owner(module) in ORDER
+        for name in imports(module)
+        if name.startswith("mpitrain.")
+        and name != "mpitrain.__version__"
+        and name.split(".")[1] not in ORDER[ORDER.index(owner(module)) :]
+    ]
+    assert not upward
+
+
+def test_at_most_four_modules_are_loose():
+    assert len(list(PACKAGE.glob("[!_]*.py"))) <= 4
+
+
+def test_only_comm_imports_mpi4py():
+    users = {module for module in MODULES for name in imports(module) if name.split(".")[0] == "mpi4py"}
+    assert users == {Path("job/comm.py")}
+
+
+def test_the_light_packages_load_neither_tensorflow_nor_mpi():
+    names = [".".join(module.with_suffix("").parts) for module in MODULES if owner(module) in LIGHT]
+    blocked = "import sys; sys.modules.update(tensorflow=None, keras=None, mpi4py=None)"
+    python("-c", "\n".join([blocked, *(f"import mpitrain.{name}" for name in names)]))
