@@ -15,3 +15,8 @@ def align(rows: list[list[str]], left: int = 1) -> list[str]:
         ).rstrip()
         for row in rows
     ]
+
+
+def and_more(count: int) -> str:
+    """For a message that names the first of `count` things."""
+    return f" (and {count - 1} more)" if count > 1 else ""

@@ -1,1 +1,1 @@
-"""The commands: each module parses, calls and prints."""
+"""The commands: `mpitrain NAME` is NAME.py, which parses, calls and prints."""

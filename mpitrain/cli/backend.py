@@ -1,10 +1,8 @@
-"""`mpitrain backend`"""
-
 import argparse
 import logging
 from pathlib import Path
 
-from mpitrain.cli.scoring_options import add_allow_commands
+from mpitrain.cli.arguments import add_allow_commands
 from mpitrain.scoring.backend import DEFAULT_LDA_DIM, train_from_files
 
 log = logging.getLogger(__name__)

@@ -1,10 +1,8 @@
-"""`mpitrain calibrate`"""
-
 import argparse
 import logging
 from pathlib import Path
 
-from mpitrain.cli.scoring_options import probability
+from mpitrain.cli.arguments import probability
 from mpitrain.scoring.calibration import apply_to_files, calibrate_files
 
 log = logging.getLogger(__name__)

@@ -2,6 +2,8 @@ import argparse
 import json
 from pathlib import Path
 
+from mpitrain.cli.arguments import add_allow_commands, add_json
+
 
 def _checkpoint(text: str) -> str | int:
     if text in ("best", "last"):
@@ -16,11 +18,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--data", metavar="DATA", help="a data directory instead of data.dev")
     parser.add_argument("--checkpoint", metavar="best|last|STEP", type=_checkpoint, default="last")
     parser.add_argument("--base-vectors", metavar="EMBEDDINGS", action="append", help="for a piggyback run")
-    parser.add_argument("--allow-commands", action="store_true", help="run scp entries that end in |")
+    add_allow_commands(parser)
     parser.add_argument(
         "--allow-code", action="store_true", help="import the code that the run's model names"
     )
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    add_json(parser)
 
 
 def run(args: argparse.Namespace) -> None:

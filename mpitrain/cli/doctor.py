@@ -3,11 +3,12 @@ import json
 import os
 from pathlib import Path
 
+from mpitrain.cli.arguments import add_json
 from mpitrain.errors import Failure
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    add_json(parser)
     parser.set_defaults(timeout=180.0)
 
 

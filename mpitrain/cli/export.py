@@ -1,10 +1,8 @@
-"""`mpitrain export`"""
-
 import argparse
 import logging
 from pathlib import Path
 
-from mpitrain.cli.scoring_options import add_model
+from mpitrain.cli.arguments import add_model
 
 log = logging.getLogger(__name__)
 

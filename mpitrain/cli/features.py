@@ -1,5 +1,3 @@
-"""`mpitrain features`"""
-
 import argparse
 import logging
 from pathlib import Path

@@ -51,7 +51,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
     for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         if argv[:1] == [name]:
-            module = importlib.import_module(f"mpitrain.cli.{name}")
+            module = importlib.import_module(f"mpitrain.cli.{'train' if name == 'simulate' else name}")
             module.add_arguments(command)
             command.set_defaults(run=module.run, command=name)
             return command.parse_intermixed_args(argv[1:])

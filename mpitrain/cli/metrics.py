@@ -1,5 +1,3 @@
-"""`mpitrain metrics`"""
-
 import argparse
 from pathlib import Path
 

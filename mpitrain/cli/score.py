@@ -1,11 +1,11 @@
-"""`mpitrain score`"""
-
 import argparse
 import logging
 from pathlib import Path
 
-from mpitrain.cli.scoring_options import add_system_options, system_files, system_from
+from mpitrain.cli.arguments import as_options
+from mpitrain.cli.scoring_options import add_system_options
 from mpitrain.scoring.embeddings import read_embeddings
+from mpitrain.scoring.system import SystemOptions
 from mpitrain.scoring.trials import claim_scores, read_trials, write_scores
 
 log = logging.getLogger(__name__)
@@ -22,14 +22,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    out = claim_scores(args.scores, [args.embeddings, args.trials, *system_files(args)])
+    options, weights, method = as_options(SystemOptions, args), None, "cosine"
+    out = claim_scores(args.scores, [args.embeddings, args.trials, args.model, *options.files])
     if args.model:
         from mpitrain.inference.folder import read_model
 
         stored = read_model(args.model, allow_code=True)  # Scoring builds no network, so it runs no code.
-        system = system_from(args, stored.weights, stored.scoring_method, args.embeddings)
-    else:
-        system = system_from(args, None, "cosine", args.embeddings)
+        weights, method = stored.weights, stored.scoring_method
+    system = options.load(weights, method, args.embeddings)
     trials = read_trials(args.trials)
     embeddings = read_embeddings(args.embeddings, allow_commands=args.allow_commands)
     write_scores(out, trials, system.score(trials, embeddings), system.origin)

@@ -2,38 +2,15 @@
 
 import argparse
 import json
-import math
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from mpitrain.cli.arguments import add_allow_commands, add_json, positive, probability
 from mpitrain.scoring.evaluation import format_metrics
 from mpitrain.scoring.metrics import Cost
-from mpitrain.scoring.origin import Weights
-from mpitrain.scoring.system import DEFAULT_TOP, METHODS, System, SystemOptions
+from mpitrain.scoring.system import DEFAULT_TOP, METHODS
 
 DEFAULT_PRIORS = (0.01, 0.05, 0.001)
-
-
-def probability(text: str) -> float:
-    if not 0 < (value := float(text)) < 1:
-        raise argparse.ArgumentTypeError(f"{text} is not between 0 and 1")
-    return value
-
-
-def positive(text: str) -> float:
-    if not 0 < (value := float(text)) < math.inf:
-        raise argparse.ArgumentTypeError(f"{text} is not above 0")
-    return value
-
-
-def add_allow_commands(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--allow-commands", action="store_true", help="run scp entries that end in |")
-
-
-def add_model(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", type=Path, metavar="MODEL", help="a run directory or its model/ folder")
-    parser.add_argument("--allow-code", action="store_true", help="import a network that is the user's code")
 
 
 def add_method_options(parser: argparse.ArgumentParser) -> None:
@@ -68,17 +45,6 @@ def add_system_options(parser: argparse.ArgumentParser) -> None:
     add_allow_commands(parser)
 
 
-def system_from(
-    args: argparse.Namespace, weights: Weights | None, default_method: str, vectors: Path | None = None
-) -> System:
-    options = SystemOptions(*(getattr(args, field.name) for field in fields(SystemOptions)))
-    return options.load(weights, default_method, vectors)
-
-
-def system_files(args: argparse.Namespace) -> list[Path | None]:
-    return [args.model, args.backend, args.cohort, args.calibration, *args.enrol, *args.base_vectors]
-
-
 def add_metric_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add(
@@ -91,7 +57,7 @@ def add_metric_options(parser: argparse.ArgumentParser) -> None:
     add("--c-miss", type=positive, default=1.0, metavar="C", help="the cost of a miss (default 1)")
     add("--c-fa", type=positive, default=1.0, metavar="C", help="the cost of a false alarm (default 1)")
     add("--utt2spk", type=Path, metavar="FILE", help="speakers, for the confidence intervals")
-    add("--json", action="store_true", help="print one JSON object")
+    add_json(parser)
 
 
 def costs_from(args: argparse.Namespace) -> list[Cost]:

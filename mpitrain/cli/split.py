@@ -1,15 +1,7 @@
 import argparse
-from collections.abc import Callable
 from pathlib import Path
 
-
-def _at_least(lowest: int) -> Callable[[str], int]:
-    def number(text: str) -> int:
-        if int(text) < lowest:
-            raise argparse.ArgumentTypeError(f"{text} is too low. Give {lowest} or more.")
-        return int(text)
-
-    return number
+from mpitrain.cli.arguments import at_least
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         ("--trials", 2, 100_000, "the most lines in test/trials (default 100000)"),
         ("--seed", 0, 0, "decides every choice (default 0)"),
     ):
-        parser.add_argument(flag, metavar="N", type=_at_least(lowest), default=default, help=meaning)
+        parser.add_argument(flag, metavar="N", type=at_least(lowest), default=default, help=meaning)
 
 
 def run(args: argparse.Namespace) -> None:

@@ -1,8 +1,6 @@
-import argparse
-from pathlib import Path
+"""`mpitrain train` and `mpitrain simulate`"""
 
-from mpitrain.config.schema import Config
-from mpitrain.job.comm import Comm, world
+import argparse
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -10,20 +8,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("overrides", metavar="KEY=VALUE", nargs="*", help="a dotted key and a YAML value")
 
 
-def claimed_config(args: argparse.Namespace, comm: Comm) -> Config:
-    """The config, once its run directory is known to hold nothing that training would destroy."""
-    from mpitrain.training.run.claim import claim_run_dir, load_run_config
-
-    with comm.together():
-        config = load_run_config(args.config, args.overrides)
-        if comm.rank == 0:
-            claim_run_dir(Path(config.run_dir))
-    return config
-
-
 def run(args: argparse.Namespace) -> None:
-    comm = world()
-    config = claimed_config(args, comm)
+    from mpitrain.job.comm import Comm, world
+    from mpitrain.training.run.claim import claim_run
     from mpitrain.training.train import train
 
-    train(config, comm)
+    simulated = args.command == "simulate"
+    comm = Comm() if simulated else world()
+    train(claim_run(args.config, args.overrides, comm), comm, simulated)

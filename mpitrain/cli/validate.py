@@ -3,14 +3,15 @@ import dataclasses
 import json
 from pathlib import Path
 
+from mpitrain.cli.arguments import add_allow_commands, add_json
 from mpitrain.errors import InputError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("data", metavar="DATA", type=Path, help="a Kaldi data directory")
     parser.add_argument("--audio", action="store_true", help="check the audio even if there are features")
-    parser.add_argument("--allow-commands", action="store_true", help="run scp entries that end in |")
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    add_allow_commands(parser)
+    add_json(parser)
 
 
 def run(args: argparse.Namespace) -> None:

@@ -18,7 +18,8 @@ from mpitrain import __version__
 from mpitrain.data.tsv import as_tsv
 from mpitrain.errors import Failure, InputError
 from mpitrain.files import publish, replacing, scratch_folder, write_atomically
-from mpitrain.inference.folder import StoredModel
+from mpitrain.inference.folder import StoredModel, read_model
+from mpitrain.inference.loading import EmbeddingJob
 from mpitrain.inference.shards import Embedded, Windows, cut, embed_shard, own_shards
 from mpitrain.inference.vector_files import (
     MAIN_FILE,
@@ -44,74 +45,87 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Request:
-    folder: Path
-    format: str = "ark"
-    speaker_means: bool = False
-    windows: Windows | None = None
+    """The options of `extract` that say what to write. `window` and `hop` are in seconds."""
+
+    out_dir: Path
+    format: str
+    speaker_means: bool
+    window: float | None
+    hop: float | None
+
+    def windows(self, frame_shift: float) -> Windows | None:
+        if self.window is None:
+            if self.hop:
+                raise InputError("--hop: it is the step of --window. Give that too.")
+            return None
+        lengths = self.window, self.hop or self.window / 2
+        frames, hop = (round(min(seconds / frame_shift, 2**30)) for seconds in lengths)
+        if min(frames, hop) < 1:
+            raise InputError(
+                f"--window, --hop: a frame takes {frame_shift:g} s. Give at least that for each."
+            )
+        return Windows(frames, hop)
 
     def claim(self, model: Path, data: Path) -> Output:
-        if self.windows and is_data_dir(self.folder):
+        if self.window and is_data_dir(self.out_dir):
             raise InputError(
-                f"{self.folder}: this is a data directory, and --window writes `segments`. Use another."
+                f"{self.out_dir}: this is a data directory, and --window writes `segments`. Use another."
             )
         if self.speaker_means and data.is_dir() and not (data / "utt2spk").exists():
             raise InputError(f"{data}: there is no utt2spk, which --speaker-means needs. Write one.")
-        windowed = self.windows is not None
-        return claim_vector_files(self.folder, self.format, self.speaker_means, windowed, [model, data])
+        return claim_vector_files(
+            self.out_dir, self.format, self.speaker_means, bool(self.window), [model, data]
+        )
 
 
-def extract(
-    stored: StoredModel,
-    embedder: Embedder,
-    corpus: Corpus,
-    request: Request,
-    output: Output | None,
-    comm: Comm,
-) -> None:
-    """Collective. Every rank must see the folder, and rank 0 has claimed it as `output`."""
+def extract(job: EmbeddingJob, request: Request, comm: Comm) -> None:
+    """Collective. Every rank must see the folder."""
+    with comm.together():
+        stored = read_model(job.model, job.allow_code)
+        windows = request.windows(stored.frontend.frame_shift)
+        output = request.claim(job.model, job.data) if comm.rank == 0 else None
+    with job.start(stored, comm, request.out_dir) as (embedder, corpus):
+        with comm.together():
+            window_names = _WindowNames(corpus) if windows and output else None
+        parts = request.out_dir / PARTS / comm.share(_fingerprint(stored, corpus, windows))
+        paths = _embed_parts(embedder, corpus, windows, parts, comm)
+        with comm.together():
+            if output:
+                with scratch_folder(output.folder) as scratch:
+                    dim = embedder.network.dim
+                    count, skipped = _join(paths, corpus, request, scratch, stored, dim, window_names)
+                    publish(scratch, output.folder, stale_names(output, scratch, request.format))
+                log.info("Wrote %s embeddings: %s", f"{count:,}", output.folder / MAIN_FILE[request.format])
+                if skipped:
+                    message = "%d utterances have no embedding, and are listed in %s. %r: %s"
+                    log.warning(message, len(skipped), output.folder / SKIPPED, *next(iter(skipped.items())))
+
+
+def _embed_parts(
+    embedder: Embedder, corpus: Corpus, windows: Windows | None, parts: Path, comm: Comm
+) -> list[Path]:
+    """A file for each shard in the folder `parts`. Those that an earlier job finished are kept."""
     shards = cut(corpus, np.arange(len(corpus)))
-    parts = request.folder / PARTS / comm.share(_fingerprint(stored, corpus, request.windows))
     paths = [parts / f"{shard}.npz" for shard in range(len(shards))]
     wanted = []
     with comm.together():
         if comm.rank == 0:
-            window_names = _WindowNames(corpus) if request.windows else None
             if not parts.exists():
                 shutil.rmtree(parts.parent, ignore_errors=True)  # Of another model, or other data.
             parts.mkdir(parents=True, exist_ok=True)
             wanted = [shard for shard, path in enumerate(paths) if not _is_done(path, corpus)]
     wanted = comm.share(wanted)
-    if len(wanted) < len(shards):
-        log.info(
-            "Going on from an earlier job, which finished %d of %d parts.",
-            len(shards) - len(wanted),
-            len(shards),
-        )
+    if finished := len(shards) - len(wanted):
+        log.info("Going on from an earlier job, which finished %d of %d parts.", finished, len(shards))
     for shard in own_shards(corpus, shards, wanted, comm):
         parts.mkdir(parents=True, exist_ok=True)
-        _save(paths[shard], embed_shard(embedder, corpus, shards[shard], request.windows))
+        _save(paths[shard], embed_shard(embedder, corpus, shards[shard], windows))
     comm.barrier()
-    with comm.together():
-        if output:
-            with scratch_folder(output.folder) as scratch:
-                count, skipped = _join(
-                    paths, corpus, request, scratch, stored, embedder.network.dim, window_names
-                )
-                publish(scratch, output.folder, stale_names(output, scratch, request.format))
-            log.info("Wrote %s embeddings: %s", f"{count:,}", output.folder / MAIN_FILE[request.format])
-            if skipped:
-                message = "%d utterances have no embedding, and are listed in %s. %r: %s"
-                log.warning(message, len(skipped), output.folder / SKIPPED, *next(iter(skipped.items())))
+    return paths
 
 
 def _fingerprint(stored: StoredModel, corpus: Corpus, windows: Windows | None) -> str:
-    settings = [
-        __version__,
-        stored.model.model_dump(),
-        stored.frontend.to_json(),
-        corpus.digest,
-        repr(windows),
-    ]
+    settings = __version__, stored.model.model_dump(), stored.frontend.to_json(), corpus.digest, repr(windows)
     digest = hashlib.sha256(json.dumps(settings).encode())
     for name in sorted(stored.weights):
         digest.update(stored.weights[name].tobytes())
@@ -204,13 +218,13 @@ def _join(
             raise InputError(f"{corpus.path}: no utterance can be embedded. The first is {name!r}: {reason}")
 
     origin = {"model": network_digest(stored.weights)}
-    count = write_vectors(scratch / f"xvector.{request.format}", request.folder, entries(), origin)
+    count = write_vectors(scratch / f"xvector.{request.format}", request.out_dir, entries(), origin)
     if window_names:
         write_table(scratch / "segments", window_names.segments)
     if speakers:
         present = np.flatnonzero(counts)
         means = ((speakers[s], sums[s] / counts[s]) for s in present)
-        write_vectors(scratch / f"spk_xvector.{request.format}", request.folder, means, origin)
+        write_vectors(scratch / f"spk_xvector.{request.format}", request.out_dir, means, origin)
         write_table(scratch / "num_utts.ark", ((speakers[s], counts[s]) for s in present))
     if skipped := explain_failures(corpus, failed):
         write_atomically(scratch / SKIPPED, as_tsv(skipped.items()))

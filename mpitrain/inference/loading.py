@@ -1,9 +1,14 @@
-"""Starting TensorFlow and building a stored model's network."""
+"""Starting TensorFlow and building a stored model's network, alone or with a corpus to embed."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
 
+from mpitrain.config.schema import DataConfig
 from mpitrain.device.runtime import start_tensorflow, start_tensorflow_for_api
 from mpitrain.errors import InputError
 from mpitrain.inference.folder import StoredModel
@@ -11,6 +16,7 @@ from mpitrain.job.activity import activity
 from mpitrain.job.comm import Comm
 
 if TYPE_CHECKING:
+    from mpitrain.data.corpus import Corpus
     from mpitrain.inference.embedder import Embedder
 
 
@@ -35,3 +41,34 @@ def start_embedder(
                 )
         embedder = Embedder(network, stored.weights)
     return embedder
+
+
+@dataclass(frozen=True)
+class EmbeddingJob:
+    """The options that `extract`, `eval` and `measure` share."""
+
+    model: Path
+    data: Path
+    allow_code: bool
+    allow_commands: bool
+    cache_dir: str | None
+    residency: Literal["auto", "stream", "host", "device"]
+    threads: int | None
+    timeout: float
+
+    @contextmanager
+    def start(
+        self, stored: StoredModel, comm: Comm, heartbeat_folder: Path | None, need_speakers: bool = False
+    ) -> Iterator[tuple[Embedder, Corpus]]:
+        """The network and the corpus, with a watchdog over the block. Collective."""
+        from mpitrain.data.corpus import open_corpus
+        from mpitrain.job.watchdog import Watchdog
+
+        options = {name: getattr(self, name) for name in ("cache_dir", "residency", "allow_commands")}
+        data = DataConfig(train=str(self.data), **options)
+        with Watchdog(comm, heartbeat_folder, self.timeout):
+            embedder = start_embedder(stored, comm, self.threads)
+            yield (
+                embedder,
+                open_corpus(self.data, data, comm, frontend=stored.frontend, need_speakers=need_speakers),
+            )

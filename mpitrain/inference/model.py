@@ -144,3 +144,22 @@ class Model:
                     "Give one embedding of this model, or a recording."
                 )
         return self._embed(audio, sample_rate)
+
+
+def verify(
+    path: Path,
+    a: Path,
+    b: Path,
+    method: str | None,
+    backend: Path | None,
+    calibration: Path | None,
+    allow_code: bool,
+) -> tuple[float, str]:
+    """The score of two audio files, and its method. The checks come before TensorFlow starts."""
+    if method in (None, "dplda") and not backend:
+        read_model(path, allow_code).refuse_piggyback(path, "verify")
+    for file in a, b:
+        if not file.exists():
+            raise InputError(f"{file}: no such file. Give an audio file.")
+    model = Model(path, method=method, backend=backend, calibration=calibration, allow_code=allow_code)
+    return model.score(a, b), model.method

@@ -24,6 +24,7 @@ from mpitrain.job.comm import Comm
 from mpitrain.job.ending import ENDED, ending, error_text
 from mpitrain.job.launcher import limit_launcher
 from mpitrain.job.startup_watchdog import memory_limit_advice, startup_watchdog
+from mpitrain.text import and_more
 
 log = logging.getLogger(__name__)
 
@@ -65,7 +66,7 @@ def find_stall(
     """
     silent = [rank for rank, peer in others.items() if peer.silence > timeout + slack]
     if silent:
-        rank, more = silent[0], f" (and {len(silent) - 1} more)" if len(silent) > 1 else ""
+        rank, more = silent[0], and_more(len(silent))
         return (
             f"rank {rank} on {hosts[rank]}{more} has given no sign of life for {timeout:g} s; it was last "
             f"{others[rank].heartbeat.place}.\nIt is frozen, or its host is down or cut off."

@@ -18,8 +18,8 @@ from mpitrain.config.load import load_config
 from mpitrain.config.schema import Config
 from mpitrain.errors import InputError
 from mpitrain.inference.folder import WEIGHTS, model_identity
-from mpitrain.report.evaluations import Evaluation, read_evaluation
 from mpitrain.report.style import colour
+from mpitrain.scoring.results import Evaluation, read_evaluation
 from mpitrain.timing.file import load_timing
 from mpitrain.timing.record import Timing
 

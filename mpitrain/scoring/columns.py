@@ -12,6 +12,7 @@ import numpy as np
 from mpitrain.errors import InputError
 from mpitrain.job.activity import activity
 from mpitrain.kaldi.tables import lines_of, read_blocks
+from mpitrain.text import plural
 
 TITLE_LINES = 10
 """The number of lines that are searched for a header."""
@@ -68,10 +69,6 @@ def read_rows(path: Path) -> tuple[Header, Iterator[tuple[int, list[str]]]]:
     """The header, and each line's number and fields, of which there may be any number."""
     header, separator, _, runs = _open(path)
     return header, ((number, _split(line, separator)) for run in runs for number, line in _data_lines(*run))
-
-
-def count_fields(count: int) -> str:
-    return "1 field" if count == 1 else f"{count} fields"
 
 
 def _holds_data(text: str) -> bool:
@@ -144,7 +141,7 @@ def _block(path: Path, run: tuple[int, str], separator: str | None, width: int) 
             row += [""] * (width - len(row))  # Empty last cells. A needed one is reported by its reader.
         if len(row) != width:
             raise InputError(
-                f"{path}:{number}: {count_fields(len(row))}, where the first has {width}: {text[:100]!r}. "
+                f"{path}:{number}: {plural(len(row), 'field')}, where the first has {width}: {text[:100]!r}. "
                 "Give every line the same fields, and no id a space."
             )
         numbers.append(number)

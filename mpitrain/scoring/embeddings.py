@@ -17,8 +17,9 @@ from mpitrain.errors import InputError
 from mpitrain.kaldi.archive import read_vectors
 from mpitrain.kaldi.locations import parse_location
 from mpitrain.kaldi.tables import read_blocks, read_table
-from mpitrain.scoring.ids import and_more, numbered
+from mpitrain.scoring.ids import numbered
 from mpitrain.scoring.origin import common_model, read_origin
+from mpitrain.text import and_more
 
 log = logging.getLogger(__name__)
 

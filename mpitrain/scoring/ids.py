@@ -121,8 +121,3 @@ def match_ids(names: Sequence[str], known: Mapping[str, int], where: object = "t
 
 def numbered(names: Sequence[str]) -> dict[str, int]:
     return dict(zip(names, range(len(names)), strict=True))
-
-
-def and_more(count: int) -> str:
-    """For a message that names the first of `count` ids."""
-    return f" (and {count - 1} more)" if count > 1 else ""

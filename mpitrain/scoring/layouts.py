@@ -6,8 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from mpitrain.errors import InputError
-from mpitrain.scoring.columns import Block, count_fields
+from mpitrain.scoring.columns import Block
 from mpitrain.scoring.ids import with_side
+from mpitrain.text import plural
 
 LABELS = dict.fromkeys(["target", "tgt", "1", "1.0", "true", "genuine"], True) | dict.fromkeys(
     ["nontarget", "non-target", "non_target", "imp", "impostor", "imposter", "0", "0.0", "-1", "false"], False
@@ -82,7 +83,7 @@ def guess_layout(path: Path, block: Block, value: str) -> dict[str, int]:
         return best
     if width == 3:
         return {"enrol": 0, "test": 1, value: 2}  # Parsing it names the first wrong line.
-    raise InputError(f"{path}:{block.lines[0]}: {count_fields(width)}. {EXPECTED[value]}")
+    raise InputError(f"{path}:{block.lines[0]}: {plural(width, 'field')}. {EXPECTED[value]}")
 
 
 def parse_ids(path: Path, block: Block, layout: dict[str, int]) -> tuple[Sequence[str], Sequence[str]]:

@@ -207,6 +207,10 @@ class SystemOptions:
     base_vectors: Sequence[Path]
     allow_commands: bool
 
+    @property
+    def files(self) -> list[Path | None]:
+        return [self.backend, self.cohort, self.calibration, *self.enrol, *self.base_vectors]
+
     def load(self, weights: Weights | None, default_method: str, vectors: Path | None = None) -> System:
         """The system for a model's weights, if any, and the file of vectors that it will score, if any."""
         archives = [path for path in self.enrol if path.suffix in ARCHIVE_SUFFIXES]

@@ -11,9 +11,10 @@ from mpitrain.errors import InputError
 from mpitrain.files import replacing
 from mpitrain.output import Inputs, begins, claim_file, is_ours
 from mpitrain.scoring.columns import read_columns
-from mpitrain.scoring.ids import Numbering, and_more, match_ids, numbered
+from mpitrain.scoring.ids import Numbering, match_ids, numbered
 from mpitrain.scoring.layouts import guess_layout, parse_ids, parse_labels, parse_scores
 from mpitrain.scoring.origin import Origin, is_origin, origin_file, write_origin
+from mpitrain.text import and_more
 
 WRITTEN_LINES = 50_000
 is_scores = begins(r"(?!(\S+ \S+ (-?1|0)\n)+[^\n]*\Z)(\S+ \S+ (-?[\d.]+(e[-+]\d+)?|-?inf|nan)\n)+[^\n]*\Z")

@@ -14,7 +14,6 @@ from mpitrain.cli import report
 from mpitrain.config.schema import Config
 from mpitrain.config.show import dump_config
 from mpitrain.errors import Failure, InputError
-from mpitrain.report.evaluations import Source, keep_evaluation
 from mpitrain.report.page import render
 from mpitrain.report.runs import Series, read_runs
 from mpitrain.report.sections import settings, summary
@@ -25,6 +24,7 @@ from mpitrain.report.sections.verification import det_points
 from mpitrain.scoring.embeddings import Embeddings
 from mpitrain.scoring.evaluation import evaluate
 from mpitrain.scoring.metrics import Cost
+from mpitrain.scoring.results import Source, keep_evaluation
 from mpitrain.timing.file import save_timing
 from mpitrain.timing.record import Timing
 from tests.launch import mpitrain

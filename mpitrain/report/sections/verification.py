@@ -7,10 +7,10 @@ from matplotlib.axes import Axes
 from scipy.special import ndtri
 
 from mpitrain.report.charts import chart
-from mpitrain.report.evaluations import Evaluation
 from mpitrain.report.markup import Html, figure, grid, join, legend, note, swatch, table, tag
 from mpitrain.report.runs import Run
 from mpitrain.report.style import MUTED
+from mpitrain.scoring.results import Evaluation
 
 _TICKS = np.array([0.001, 0.01, 0.1, 0.5, 2, 5, 10, 20, 40, 60, 80, 95]) / 100
 _DASHES = [(1, 0), (3, 1.5), (1, 1.2), (4, 1.2, 1, 1.2), (7, 2)]

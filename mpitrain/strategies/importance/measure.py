@@ -1,8 +1,12 @@
 """`mpitrain measure`: the loss and the gradient norm of every utterance of a corpus."""
 
+from __future__ import annotations
+
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -11,15 +15,18 @@ from mpitrain.config.schema import MulticlassConfig
 from mpitrain.data.computed import with_progress
 from mpitrain.data.corpus import Corpus, UnreadableUtterance
 from mpitrain.errors import InputError
-from mpitrain.heads.multiclass import KERNEL
-from mpitrain.inference.embedder import Embedder
-from mpitrain.inference.folder import StoredModel
+from mpitrain.files import write_atomically
+from mpitrain.inference.folder import StoredModel, read_model
+from mpitrain.inference.loading import EmbeddingJob
 from mpitrain.inference.shards import cut, embed_on_ranks
 from mpitrain.job.comm import Comm
 from mpitrain.optim.parameters import Weights
+from mpitrain.output import begins, claim_file
 from mpitrain.scoring.pairs import unit
-from mpitrain.strategies.importance.findings import Findings
-from mpitrain.strategies.importance.norms import GradientNorms
+from mpitrain.strategies.importance.findings import HEADER, Findings
+
+if TYPE_CHECKING:  # TensorFlow may be imported only once the job has started it.
+    from mpitrain.inference.embedder import Embedder
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +42,8 @@ class _ClassLayer:
 
 def _class_layer(stored: StoredModel, embedder: Embedder, corpus: Corpus, comm: Comm) -> _ClassLayer:
     """The model's own if it can name every speaker. Otherwise cosines with the speakers' mean embeddings."""
+    from mpitrain.heads.multiclass import KERNEL
+
     unseen = np.count_nonzero(corpus.class_numbers(stored.classes) >= len(stored.classes))
     if KERNEL in stored.weights and not unseen:
         return _ClassLayer(stored.loss.multiclass, stored.classes, {})
@@ -56,7 +65,7 @@ def _class_layer(stored: StoredModel, embedder: Embedder, corpus: Corpus, comm: 
 
 
 def _batches(lengths: np.ndarray) -> Iterator[np.ndarray]:
-    """Utterances of like length. The batches do not depend on the number of ranks."""
+    """Utterances of similar length. The batches do not depend on the number of ranks."""
     order, at = np.argsort(-lengths, kind="stable"), 0
     while at < len(order):
         size = max(BATCH_FRAMES // lengths[order[at]], 1)
@@ -81,6 +90,8 @@ def measure(
     stored: StoredModel, embedder: Embedder, corpus: Corpus, comm: Comm, layers: str, max_frames: int
 ) -> Findings:
     """Collective."""
+    from mpitrain.strategies.importance.norms import GradientNorms
+
     network, head = embedder.network, _class_layer(stored, embedder, corpus, comm)
     norms = GradientNorms(network, head.config, len(head.names), GROUPS[layers])
     norms.use(stored.weights | head.weights)
@@ -117,3 +128,17 @@ def measure(
         squares=squares[rows],
         mean_square=float(mean @ mean),
     )
+
+
+def measure_to_file(job: EmbeddingJob, out: Path, layers: str, max_frames: int, comm: Comm) -> Findings:
+    """Collective."""
+    with comm.together():
+        stored = read_model(job.model, job.allow_code)
+        if comm.rank == 0:
+            out = claim_file(out, "a table of losses", begins(HEADER), [job.model, job.data])
+    with job.start(stored, comm, None, need_speakers=True) as (embedder, corpus):
+        findings = measure(stored, embedder, corpus, comm, layers, max_frames)
+    with comm.together():
+        if comm.rank == 0:
+            write_atomically(out, findings.table())
+    return findings

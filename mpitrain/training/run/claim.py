@@ -9,6 +9,7 @@ from pathlib import Path
 from mpitrain.config.load import load_config
 from mpitrain.config.schema import Config
 from mpitrain.data import bad
+from mpitrain.job.comm import Comm
 from mpitrain.job.stopping import STOP, STOP_SEEN
 from mpitrain.output import Recogniser, begins, claim_folder, is_ours
 from mpitrain.training.run.checkpoints import STATE, Checkpoints
@@ -63,3 +64,12 @@ def claim_run_dir(folder: Path) -> None:
     }
     # In a run, a damaged log must not keep the checkpoints from being used.
     claim_folder(folder, names if _last_run_dir(folder) is None else {})
+
+
+def claim_run(path: str, overrides: Sequence[str], comm: Comm) -> Config:
+    """The config, once its run directory is known to hold nothing that training would destroy."""
+    with comm.together():
+        config = load_run_config(path, overrides)
+        if comm.rank == 0:
+            claim_run_dir(Path(config.run_dir))
+    return config
