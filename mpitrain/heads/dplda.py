@@ -13,7 +13,9 @@ from mpitrain.heads.dev import DevSet
 from mpitrain.heads.head import START, Block, Head, Loss, Measures, Pretrained, take_matching
 from mpitrain.optim.parameters import Slot, Weights
 from mpitrain.scoring import dplda as scoring
+from mpitrain.scoring.backend import read_backend
 from mpitrain.scoring.dplda import NORM_EPSILON, from_two_covariance, head_from_backend
+from mpitrain.scoring.origin import network_digest
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +58,7 @@ def threshold(p_target: float) -> float:
 def loss_weights(labels: np.ndarray, originals: np.ndarray, p_target: float) -> tuple[float, float]:
     """The weights of an ordered target and nontarget pair: p / (H·targets) and (1 − p) / (H·nontargets).
 
-    Pairs from one utterance do not count, and a kind of pair that does not occur gets 0.
+    Pairs cut from the same speech do not count, and a kind of pair that does not occur gets 0.
     """
 
     def equal_pairs(*keys: np.ndarray) -> int:
@@ -75,6 +77,16 @@ def pair_losses(scores: Tensor, is_target: Tensor, weights: Tensor, p_target: fl
     """softplus(τ − s) for a target pair and softplus(s − τ) for another, times their `loss_weights`."""
     excess = scores - threshold(p_target)
     return tf.where(is_target, weights[0], weights[1]) * tf.nn.softplus(tf.where(is_target, -excess, excess))
+
+
+def _warn_of_other_network(backend: str, init: Pretrained | None) -> None:
+    """Only a warning, since training adapts the head. A backend from elsewhere does not name its model."""
+    made_for = read_backend(backend).model
+    if made_for and not (init and network_digest(init.weights) == made_for):
+        log.warning(
+            f"loss.dplda.init: {backend} was trained on the embeddings of another network than this run "
+            "starts from. Set train.init to that model, or train the backend on train.init's embeddings."
+        )
 
 
 class Dplda(Head):
@@ -99,6 +111,7 @@ class Dplda(Head):
         if config.init:
             arrays |= head_from_backend(config.init, self.dim)
             log.info("The DPLDA head starts from the backend %s.", config.init)
+            _warn_of_other_network(config.init, init)
         elif init:
             arrays |= (taken := self._take(init, arrays))
             log.info(
@@ -131,9 +144,9 @@ class Dplda(Head):
             variance = tf.reduce_sum(w * tf.square(block.embeddings - mean), 0)
         scores = self._scores(weights, project(weights, block.embeddings, mean, variance), block)
         is_target = block.own(block.labels)[:, None] == block.labels
-        fair = block.own(block.originals)[:, None] != block.originals
+        counted = block.own(block.originals)[:, None] != block.originals
         losses = pair_losses(scores, is_target, block.inputs["loss_weights"], self.config.p_target)
-        value = tf.reduce_sum(tf.where(fair, block.inputs.get("pair_weights", 1.0) * losses, 0.0))
+        value = tf.reduce_sum(tf.where(counted, block.inputs.get("pair_weights", 1.0) * losses, 0.0))
         distances = (tf.reduce_sum(tf.square(weights[name] - start)) for name, start in self._start.items())
         penalty = sum(self.config.regularisation * distance for distance in distances)
         return Loss(value, penalty, {MEAN: mean, VARIANCE: variance})

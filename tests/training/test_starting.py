@@ -3,12 +3,18 @@
 import json
 import logging
 import sys
+from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+from mpitrain.config.schema import DpldaConfig
 from mpitrain.errors import InputError
+from mpitrain.heads.dplda import Dplda
+from mpitrain.scoring.backend import train_backend, write_backend
+from mpitrain.scoring.origin import network_digest
 from tests.data import sets
 from tests.launch import mpitrain
 from tests.survival.runs import metrics
@@ -50,6 +56,16 @@ def test_fine_tuning_on_other_speakers_with_frozen_frames(here, caplog):
     assert train("train.steps=4", config="tune.yaml").step == 4
     with pytest.raises(InputError, match="is not this config's"):
         train("run_dir=wide", "train.init=first", "model.width=24")
+
+
+@pytest.mark.parametrize("made_for", ["this network", "another", "unknown"])
+def test_a_backend_of_another_network_gets_a_warning_as_the_dplda_start(tmp_path, caplog, made_for):
+    init = SimpleNamespace(weights={"frames.1.kernel": np.ones(3)})
+    model = {"this network": network_digest(init.weights), "another": "0123456789ab"}.get(made_for)
+    backend = train_backend(np.random.default_rng(0).normal(size=(60, 4)), np.arange(60) % 6, "vectors")
+    write_backend(tmp_path, replace(backend, model=model))
+    Dplda("dplda", DpldaConfig(init=str(tmp_path)), 4, [], False).starting_values(0, init)
+    assert ("another network" in caplog.text) == (made_for == "another")
 
 
 def test_a_large_margin_stage_keeps_the_rows_of_the_original_speakers(here):
