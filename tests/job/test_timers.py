@@ -54,6 +54,17 @@ def test_a_warm_up_step_is_kept_apart_but_its_checkpoint_is_not(clock):
     assert (snapshot["steps"], snapshot["warm_up_steps"]) == (0, 1)
 
 
+def test_a_snapshot_in_mid_step_counts_the_step_so_far(clock):
+    timers = Timers()
+    timers.begin_step(1)
+    with timers("step"):
+        with timers("batch"):
+            clock.spend(work=60.0)
+        assert timers.snapshot()["stages"]["step"]["wall"] == 60.0
+        clock.spend(work=1.0)
+    assert timers.snapshot()["stages"]["step"]["wall"] == 61.0
+
+
 def test_real_clocks_tell_sleep_from_work():
     timers = Timers()
     with timers("batch"):
@@ -67,7 +78,7 @@ def test_real_clocks_tell_sleep_from_work():
     assert stages["batch"]["cpu"] < stages["batch"]["wall"]
 
 
-def test_the_pulse_follows_the_stage_through_threads_and_errors():
+def test_the_activity_follows_the_stage_through_threads_and_errors():
     timers, seen, outside = Timers(), [], activity.stage
 
     def on_another_thread():
