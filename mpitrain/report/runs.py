@@ -18,6 +18,7 @@ from mpitrain.config.load import load_config
 from mpitrain.config.schema import Config
 from mpitrain.errors import InputError
 from mpitrain.inference.folder import WEIGHTS, model_identity
+from mpitrain.report.markup import Html, swatch
 from mpitrain.report.style import colour
 from mpitrain.scoring.results import Evaluation, read_evaluation
 from mpitrain.timing.file import load_timing
@@ -43,6 +44,10 @@ class Run:
     events: Counter[str] = field(default_factory=Counter)
     evaluations: list[Evaluation] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+
+    @property
+    def label(self) -> Html:
+        return swatch(self.colour, self.name)
 
     def last(self, event: str, key: str) -> float | None:
         series = self.series.get((event, key))
@@ -80,7 +85,7 @@ def _predates_model(path: Path, run_dir: Path) -> bool:
 
 
 def _read_evaluations(run: Run) -> None:
-    """Those of other weights than the run's model has are left out."""
+    """Evaluations of older weights are left out."""
     weights, step = None, math.inf
     with suppress(InputError):
         weights, step = model_identity(run.path / "model")
@@ -102,7 +107,7 @@ def _read_evaluations(run: Run) -> None:
 
 
 def _tell_lists_apart(runs: list[Run]) -> None:
-    """Results share a plot by their `data`, which different trial lists must therefore not have in common."""
+    """Results with the same `data` share a plot, so give each distinct trial list its own `data`."""
     lists: dict[str, list[str]] = defaultdict(list)
     for run in runs:
         for index, result in enumerate(run.evaluations):

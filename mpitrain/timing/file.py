@@ -8,7 +8,6 @@ from typing import Any
 from mpitrain.errors import Failure, InputError
 from mpitrain.files import write_atomically
 from mpitrain.timing.record import Record, Timing
-from mpitrain.timing.tables import as_text
 
 FORMAT = 1
 
@@ -49,11 +48,11 @@ def load_timing(run_dir: Path) -> Timing:
 
 def save_timing(
     run_dir: Path, snapshots: list[dict[str, Any]], hosts: list[str], facts: dict[str, Any]
-) -> None:
-    """Store every rank's `Timers.snapshot()`. Call it on rank 0, as often as you like."""
+) -> Timing:
+    """On rank 0, store every rank's `Timers.snapshot()`. Returns this job's timing."""
     latest = Timing.of(snapshots, hosts, facts)
     if not latest.ranks[0].means:
-        return
+        return latest
     path = Path(run_dir) / "timing.json"
     earlier = None
     # Timings that cannot be read are no reason to stop a run.
@@ -65,8 +64,4 @@ def save_timing(
         write_atomically(path, _Stored(latest=latest, earlier=earlier).model_dump_json() + "\n")
     except OSError as error:
         raise Failure(f"{path}: {error.strerror}. Check the disk, then run the command again.") from None
-
-
-def format_timing(snapshots: list[dict[str, Any]], hosts: list[str], facts: dict[str, Any]) -> str:
-    """This job's timing report, for the log."""
-    return as_text(Timing.of(snapshots, hosts, facts))
+    return latest

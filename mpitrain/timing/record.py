@@ -5,6 +5,8 @@ from typing import Any, NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from mpitrain.job.timers import Total
+
 NETWORK_STAGES = ("embed", "backward")
 TRANSFER_STAGES = ("sync", "gather", "scatter", "reduce", "broadcast")
 COMPARABLE_FACTS = ("strategy", "residency", "batch_size", "group", "threads", "precision", "device")
@@ -12,16 +14,6 @@ COMPARABLE_FACTS = ("strategy", "residency", "batch_size", "group", "threads", "
 
 class Record(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
-
-
-class Total(Record):
-    """Seconds in one stage, summed over its calls."""
-
-    parent: str | None
-    wall: float
-    cpu: float
-    waiting: float
-    calls: int
 
 
 class Span(NamedTuple):
@@ -46,17 +38,7 @@ class Mean(NamedTuple):
 
 
 def _add(first: dict[str, Total], second: dict[str, Total]) -> dict[str, Total]:
-    added = first | second
-    for name in first.keys() & second.keys():
-        a, b = first[name], second[name]
-        added[name] = Total(
-            parent=b.parent,
-            wall=a.wall + b.wall,
-            cpu=a.cpu + b.cpu,
-            waiting=a.waiting + b.waiting,
-            calls=a.calls + b.calls,
-        )
-    return added
+    return first | {name: total + first[name] if name in first else total for name, total in second.items()}
 
 
 class Rank(Record):

@@ -15,7 +15,8 @@ from mpitrain.job.activity import activity
 from mpitrain.job.timers import Timers
 from mpitrain.optim import schedules
 from mpitrain.strategies.stepper import DataOutage, Step, Stepper
-from mpitrain.timing.file import format_timing, save_timing
+from mpitrain.timing.file import save_timing
+from mpitrain.timing.tables import as_text
 from mpitrain.training.dev_check import format_measures
 from mpitrain.training.progress import Progress
 from mpitrain.training.run.folder import RunFolder
@@ -29,19 +30,9 @@ class Loop:
         self, stepper: Stepper, setup: Setup, folder: RunFolder, timers: Timers, facts: dict[str, Any]
     ) -> None:
         """`facts` describe the job to the timing report."""
-        self.stepper, self.setup, self.folder, self.timers, self._facts = (
-            stepper,
-            setup,
-            folder,
-            timers,
-            facts,
-        )
-        self.comm, self.task, self.config, self.state = (
-            stepper.comm,
-            setup.task,
-            setup.task.config,
-            setup.state,
-        )
+        self.stepper, self.comm, self.folder = stepper, stepper.comm, folder
+        self.setup, self.task, self.config, self.state = setup, setup.task, setup.task.config, setup.state
+        self.timers, self._facts = timers, facts
         self._optim = self.config.optim
         self._progressed = False
         self._new_lengths = set(self.task.planner.lengths)
@@ -92,13 +83,8 @@ class Loop:
                     self._bad.add(result.bad)
         state.step = step
         values = dict.fromkeys(LOSS_NAMES) | dict(zip(self.task.objective.names, result.losses, strict=True))
-        values |= {
-            "grad_norm": result.grad_norm,
-            "lr": rate,
-            "seconds": timers.last("step"),
-            **result.metrics,
-        }
-        self.folder.record("step", step, values)
+        values |= {"grad_norm": result.grad_norm, "lr": rate, "seconds": timers.last("step")}
+        self.folder.record("step", step, {**values, **result.metrics})
         state.skips_in_a_row = 0 if result.finite else state.skips_in_a_row + 1
         if not result.finite:
             self._note_skip(result.utterances)
@@ -117,8 +103,7 @@ class Loop:
         timings = self.stepper.timings(last)
         hosts, snapshots = [host for host, _ in timings], [snapshot for _, snapshot in timings]
         if self.comm.rank == 0 and snapshots[0]["steps"] + snapshots[0]["warm_up_steps"]:
-            save_timing(self.folder.path, snapshots, hosts, self._facts)
-            log.info("%s", format_timing(snapshots, hosts, self._facts))
+            log.info("%s", as_text(save_timing(self.folder.path, snapshots, hosts, self._facts)))
 
     def _after_step(self, stop: str | None) -> None:
         state, train = self.state, self.config.train
@@ -142,7 +127,7 @@ class Loop:
         )
 
     def _require_progress(self, stop: str | None) -> None:
-        """Status 75 asks for a requeue, which would never end if the data is gone for good."""
+        """Exit status 75 asks for a requeue. With data that never comes back, that would loop for ever."""
         if stop and stop.startswith(OUTAGE) and not self._progressed:
             raise InputError(
                 f"{self.task.corpus.path}: this job could not take a step, because of {stop}. "
@@ -153,9 +138,8 @@ class Loop:
     def _save(self, regular: bool) -> None:
         state, train = self.state, self.config.train
         if regular:
-            state.regular = [*state.regular, state.step][
-                -(train.average if train.final == "average" else 1) :
-            ]
+            kept = train.average if train.final == "average" else 1
+            state.regular = [*state.regular, state.step][-kept:]
         with self.timers("checkpoint"):
             arrays = self.stepper.gather_state() | self.setup.constants
             with self.comm.together():
@@ -206,7 +190,7 @@ class Loop:
         state.rollbacks += 1
         state.skips_in_a_row = 0
         self._go_back("rollback", state.sound_step, f"{train.max_skips} steps in a row were not finite")
-        # The checkpoints that were just given up must never count as sound.
+        # The checkpoints that were just given up must never be the target of a later rollback.
         state.regular = [step for step in state.regular if step < state.sound_step] + [state.sound_step]
 
     def _go_back(self, event: str, step: int | None, cause: str) -> None:

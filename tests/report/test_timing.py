@@ -7,7 +7,7 @@ from mpitrain.config.keys import all_keys
 from mpitrain.errors import InputError
 from mpitrain.job.timers import Timers
 from mpitrain.timing.bottleneck import find_bottleneck
-from mpitrain.timing.file import format_timing, load_timing, save_timing
+from mpitrain.timing.file import load_timing, save_timing
 from mpitrain.timing.record import Timing
 from mpitrain.timing.tables import as_json, as_text
 from mpitrain.timing.trace import chrome_trace
@@ -28,7 +28,7 @@ def test_means_leave_out_the_warm_up_and_spread_checkpoints_over_all_steps():
 
 
 def test_the_text_shows_each_rank_and_tells_work_from_waiting():
-    text = format_timing(two_ranks(), HOSTS, FACTS)
+    text = as_text(Timing.of(two_ranks(), HOSTS, FACTS))
     rows = [line.split() for line in text.splitlines()]
     assert ["gather", "5%", "21.0", "1.0", "20.0", "1.0", "1.0", "0.0"] in [row[:8] for row in rows]
     assert ["loss", "5%", "20.0", "20.0", "0.0", "-", "-", "-", "20.0", "0"] in rows
@@ -46,7 +46,7 @@ def test_a_run_of_only_warm_up_steps_reports_those_and_says_so():
 def test_many_ranks_give_a_short_report_that_keeps_the_slowest():
     snapshots = [snapshot({"embed": 0.1, "backward": 0.2}, steps=1)] * 200
     snapshots[137] = snapshot({"embed": 0.3, "backward": 0.2}, steps=1)
-    text = format_timing(snapshots, [f"node{n // 8}" for n in range(200)], FACTS)
+    text = as_text(Timing.of(snapshots, [f"node{n // 8}" for n in range(200)], FACTS))
     assert len(text.splitlines()) < 40
     assert ["137", "node17", "300.0"] in [line.split()[:3] for line in text.splitlines()]
 

@@ -8,9 +8,9 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from mpitrain.device.memory import format_size
 from mpitrain.report.charts import chart
-from mpitrain.report.markup import Html, figure, grid, join, legend, note, swatch, table
+from mpitrain.report.markup import Html, figure, grid, join, legend, note, table
 from mpitrain.report.runs import Run, Series
-from mpitrain.report.sections.curves import SMOOTH_POINTS, Curve, figures, in_bins
+from mpitrain.report.sections.curves import SMOOTH_POINTS, Curve, figures, in_bins, plot_series
 
 _HEADER = ("run", "rule", "time", "workers", "updates", "seconds", "mean staleness", "moved", "saved")
 
@@ -48,8 +48,7 @@ def _overlay(runs: list[Run], axis: str, event: str) -> Html | None:
 
     def draw(axes: Axes) -> None:
         for colour, series in lines:
-            axes.plot(*series, color=colour, marker="o" if len(series.steps) <= 25 else "", markersize=3)
-        axes.set_xlabel(axis)
+            plot_series(axes, series, colour, axis)
         axes.set_xlim(left=0)
         axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
         if axis in ("updates", "bytes moved"):
@@ -65,7 +64,7 @@ def _overlay(runs: list[Run], axis: str, event: str) -> Html | None:
 def _row(run: Run) -> list[str]:
     elapsed, staleness = _elapsed(run), run.series.get(("step", "staleness"))
     return [
-        swatch(run.colour, run.name),
+        run.label,
         run.config.parallel.strategy if run.config else "–",
         "simulated" if _is_simulated(run) else "real",
         *(f"{run.last('step', key) or 0:,.0f}" for key in ("workers", "step")),
@@ -82,11 +81,6 @@ def section(runs: list[Run]) -> Html | None:
     event = "check" if any(("check", "loss") in run.series for run in served) else "step"
     charts = [overlay for axis in AXES if (overlay := _overlay(runs, axis, event))]
     charts += figures([Curve("Staleness", "step", "staleness", smooth=True)], served)
-    return join(
-        [
-            table(_HEADER, map(_row, served), numbers_from=3),
-            note("Time is that of the steps, without checks and checkpoints. Only a server counts bytes."),
-            legend(swatch(run.colour, run.name) for run in runs),
-            grid(charts),
-        ]
-    )
+    remark = note("Time is that of the steps, without checks and checkpoints. Only a server counts bytes.")
+    summary = table(_HEADER, map(_row, served), numbers_from=3)
+    return join([summary, remark, legend(run.label for run in runs), grid(charts)])

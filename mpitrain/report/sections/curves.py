@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 
 from mpitrain.report.charts import chart
-from mpitrain.report.markup import Html, figure, grid, join, legend, note, swatch
+from mpitrain.report.markup import Html, figure, grid, join, legend, note
 from mpitrain.report.runs import Run, Series
 
 POINTS, SMOOTH_POINTS = 400, 50
@@ -22,9 +22,6 @@ class Curve(NamedTuple):
 
 
 CURVES = [
-    Curve("Training loss", "step", "loss", smooth=True),
-    Curve("Training DPLDA loss", "step", "loss_dplda", smooth=True),
-    Curve("Training multiclass loss", "step", "loss_multiclass", smooth=True),
     Curve("Dev loss", "check", "loss"),
     Curve("Dev accuracy", "check", "accuracy", percent=True),
     Curve("Dev EER", "check", "eer", percent=True),
@@ -35,11 +32,25 @@ CURVES = [
 
 
 def in_bins(series: Series, count: int) -> Series:
-    """The means of at most `count` stretches of consecutive points."""
+    """The means of at most `count` groups of consecutive points."""
     if len(series.steps) <= count:
         return series
     edges = np.linspace(0, len(series.steps), count + 1).astype(int)
     return Series(*(np.add.reduceat(column, edges[:-1]) / np.diff(edges) for column in series))
+
+
+def plot_series(axes: Axes, series: Series, colour: str, unit: str = "step") -> None:
+    """A line, with markers if it has few points."""
+    axes.plot(*series, color=colour, marker="o" if len(series.steps) <= 25 else "", markersize=3)
+    axes.set_xlabel(unit)
+
+
+def _training_losses(runs: list[Run]) -> list[Curve]:
+    """The total, and each head's `loss_NAME`."""
+    keys = {key for run in runs for event, key in run.series if event == "step" and key.startswith("loss_")}
+    titles = {key: f"Training {key.removeprefix('loss_').replace('dplda', 'DPLDA')} loss" for key in keys}
+    titles["loss"] = "Training loss"
+    return [Curve(title, "step", key, smooth=True) for key, title in sorted(titles.items())]
 
 
 def _figure(curve: Curve, lines: list[tuple[str, Series]]) -> Html:
@@ -52,9 +63,7 @@ def _figure(curve: Curve, lines: list[tuple[str, Series]]) -> Html:
         for colour, series in lines:
             if curve.smooth and len(series.steps) > SMOOTH_POINTS:
                 axes.plot(*in_bins(series, POINTS), color=colour, alpha=0.25, linewidth=0.7)
-            shown = in_bins(series, SMOOTH_POINTS if curve.smooth else POINTS)
-            axes.plot(*shown, color=colour, marker="o" if len(shown.steps) <= 25 else "", markersize=3)
-        axes.set_xlabel("step")
+            plot_series(axes, in_bins(series, SMOOTH_POINTS if curve.smooth else POINTS), colour)
         axes.set_xlim(left=0)
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
@@ -78,9 +87,9 @@ def figures(curves: list[Curve], runs: list[Run]) -> list[Html]:
 
 
 def section(runs: list[Run]) -> Html:
-    if not (charts := figures(CURVES, runs)):
+    if not (charts := figures(_training_losses(runs) + CURVES, runs)):
         return note("No step has been logged yet.")
-    parts = [legend(swatch(run.colour, run.name) for run in runs), grid(charts)]
+    parts = [legend(run.label for run in runs), grid(charts)]
     if not any(run.events["check"] for run in runs):
         parts.append(note("There is no dev check to show. Set data.dev for dev loss, accuracy and EER."))
     return join(parts)

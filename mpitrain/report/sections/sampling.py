@@ -7,7 +7,7 @@ from matplotlib.ticker import LogFormatter
 from mpitrain.report.charts import chart
 from mpitrain.report.markup import Html, figure, grid, join, legend, note, swatch
 from mpitrain.report.runs import Run
-from mpitrain.report.sections.curves import POINTS, Curve, figures, in_bins
+from mpitrain.report.sections.curves import POINTS, Curve, figures, in_bins, plot_series
 from mpitrain.report.style import INK
 
 CURVES = [
@@ -32,9 +32,7 @@ def _variances(run: Run) -> Html:
 
     def draw(axes: Axes) -> None:
         for kind, colour in colours.items():
-            shown = in_bins(run.series["scores", f"variance_{kind}"], POINTS)
-            axes.plot(*shown, color=colour, marker="o" if len(shown.steps) <= 25 else "", markersize=3)
-        axes.set_xlabel("step")
+            plot_series(axes, in_bins(run.series["scores", f"variance_{kind}"], POINTS), colour)
         axes.set_xlim(left=0)
         # The first variances are tens of times the last.
         if run.series["scores", "variance_ideal"].values.min() > 0:
@@ -54,6 +52,6 @@ def section(runs: list[Run]) -> Html | None:
     measured = [run for run in runs if all(("scores", f"variance_{kind}") in run.series for kind in KINDS)]
     return join([
         note("Each variance is that of one weighted draw, from new scores and the rates then in use."),
-        legend(swatch(run.colour, run.name) for run in runs),
+        legend(run.label for run in runs),
         grid([*map(_variances, measured), *figures(CURVES, runs)]),
     ])  # fmt: skip

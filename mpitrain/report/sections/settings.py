@@ -6,7 +6,7 @@ from mpitrain.config.keys import all_keys, section_of
 from mpitrain.config.load import load_template
 from mpitrain.config.schema import Config
 from mpitrain.config.show import format_value
-from mpitrain.report.markup import Html, join, note, swatch, table, tag
+from mpitrain.report.markup import Html, join, note, table, tag
 from mpitrain.report.runs import Run
 
 
@@ -25,19 +25,13 @@ def section(runs: list[Run]) -> Html | None:
 
     def row(key: str) -> list[str]:
         name = tag("span", key, title=" ".join((all_keys()[key].description or "").split()))
-        return [
-            name,
-            *(own[key] if own[key] == baseline[key] else tag("mark", own[key]) for _, own in configs),
-        ]
+        values = (own[key] for _, own in configs)
+        return [name, *(value if value == baseline[key] else tag("mark", value) for value in values)]
 
     differing = [key for key in defaults if any(own[key] != baseline[key] for _, own in configs)]
     changed = [key for key in defaults if first[key] != defaults[key] and key not in differing]
-    header = ["key", *(swatch(run.colour, run.name) for run, _ in configs)]
+    header = ["key", *(run.label for run, _ in configs)]
     against = f"{first_run.name}'s" if several else "the default"
-    return join(
-        [
-            note(f"Keys that are not at their default. A marked value differs from {against}."),
-            table(header, map(row, differing + changed)),
-            tag("details", tag("summary", f"All {len(defaults)} keys"), table(header, map(row, defaults))),
-        ]
-    )
+    remark = note(f"Keys that are not at their default. A marked value differs from {against}.")
+    all_rows = tag("details", tag("summary", f"All {len(defaults)} keys"), table(header, map(row, defaults)))
+    return join([remark, table(header, map(row, differing + changed)), all_rows])

@@ -68,7 +68,7 @@ def section(runs: list[Run]) -> Html:
         legend(swatch(COLOURS.get(kind, OTHER), kind) for kind in ordered),
     ]
     for run, timing in timed:
-        parts += [tag("h3", swatch(run.colour, run.name)), _bars(timing, longest)]
+        parts += [tag("h3", run.label), _bars(timing, longest)]
         if len(timing.ranks) > RANKS_LISTED:
             parts.append(note(f"Rank 0 and the slowest of {len(timing.ranks)} ranks."))
         parts += [tag("p", line) for line in verdict(timing)]

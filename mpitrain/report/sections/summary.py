@@ -2,21 +2,11 @@
 
 import numpy as np
 
-from mpitrain.report.markup import Html, join, swatch, table, tag
+from mpitrain.report.markup import Html, join, table, tag
 from mpitrain.report.runs import Run
 from mpitrain.text import plural
 
-_HEADER = (
-    "run",
-    "network",
-    "state",
-    "steps",
-    "ranks",
-    "step (s)",
-    "dev loss",
-    "dev accuracy",
-    "dev EER",
-)
+_HEADER = "run", "network", "state", "steps", "ranks", "step (s)", "dev loss", "dev accuracy", "dev EER"
 
 
 def _shown(value: float | None, style: str) -> str:
@@ -30,7 +20,7 @@ def _row(run: Run) -> list[str]:
     ]
     seconds = run.series.get(("step", "seconds"))
     return [
-        swatch(run.colour, run.name),
+        run.label,
         run.config.model.name if run.config else "–",
         ", ".join(state),
         _shown(run.last("step", "step") or 0, ",.0f"),

@@ -82,15 +82,7 @@ def _row(run: Run, result: Evaluation) -> list[str]:
         interval = "{:.2%} to {:.2%}".format(*bounds["eer"])
     prior = f"{metrics['costs'][0]['p_target']:g}" if metrics.get("costs") else "–"
     costs = (f"{metrics[key]:.3f}" for key in ("min_dcf", "act_dcf", "cllr"))
-    return [
-        swatch(run.colour, run.name),
-        result.data,
-        _method(result),
-        f"{metrics['eer']:.2%}",
-        interval,
-        prior,
-        *costs,
-    ]
+    return [run.label, result.data, _method(result), f"{metrics['eer']:.2%}", interval, prior, *costs]
 
 
 def section(runs: list[Run]) -> Html:
