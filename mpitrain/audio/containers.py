@@ -1,4 +1,4 @@
-"""Know an audio file by its content, and present it so that libsndfile reads it right."""
+"""Recognise an audio file by its content, and present it in a form that libsndfile reads correctly."""
 
 import copy
 import os
@@ -22,13 +22,15 @@ _FOR_LIBSNDFILE = re.compile(
 _PACKED_SPHERE = re.compile(rb"sample_coding[^\n]*(shorten|wavpack|shortpack)")
 _FALSE_LENGTHS = 0x7FFF0000
 """A program that writes WAV to a pipe cannot know the length, and states 0 or something above this."""
+_LENGTH_FIELDS = {b"FORM": ">4xI", b"RIFX": ">4xI", b".snd": ">4xII", b"riff": "<16xQ", b"RF64": "<20xQ"}
+"""AIFF, big-endian WAV, AU, W64 and RF64: the header fields that add up to the file's length."""
 _TRIMMED_SAMPLES, _MP3_DELAY = 4 * 1152, 529
-"""The most that a decoder drops from a lossy file's packets: with a header that asks for it, and without."""
+"""The most samples that a decoder drops from a lossy file whose header does, or does not, ask for it."""
 
 
 class SoundReader(soundfile.SoundFile):
     def seekable(self) -> bool:
-        """Or soundfile seeks after each read, which disturbs MP3 and fails on FLAC from a pipe."""
+        """Otherwise soundfile seeks after each read, which disturbs MP3 and fails on FLAC from a pipe."""
         return False
 
 
@@ -81,21 +83,21 @@ class View:
         return view
 
 
-def _mend_wav(view: View, piped: bool) -> None:
-    """Put the true length in the place of a false one, and refuse a file that was cut short."""
+def _repair_wav(view: View, piped: bool) -> None:
+    """Replace a placeholder length with the true one, and refuse a truncated file."""
     whole = 8 + int.from_bytes(view.peek(4, 4), "little")
     if view.offset:
         view.size = min(view.size, whole)
-    position, bytes_a_second = 12, 0
+    position, byte_rate = 12, 0
     for _ in range(1000):
         if len(chunk := view.peek(position, 20)) < 8:
             return
         stated, present = int.from_bytes(chunk[4:8], "little"), view.size - position - 8
         if chunk.startswith(b"fmt "):
-            bytes_a_second = int.from_bytes(chunk[16:], "little")
+            byte_rate = int.from_bytes(chunk[16:], "little")
         elif chunk.startswith(b"data"):
             # Some programs count the header in the length, so a little may be missing.
-            if not piped and present + bytes_a_second // 10 < stated < _FALSE_LENGTHS:
+            if not piped and present + byte_rate // 10 < stated < _FALSE_LENGTHS:
                 raise _truncated(view, present, stated)
             if stated > present or (stated == 0 and whole != view.size):
                 view.patches[4] = struct.pack("<I", min(view.size - 8, 2**32 - 1))
@@ -114,6 +116,16 @@ def _check_sphere(view: View) -> None:
         raise _truncated(view, max(view.size - 1024, 0), stated)
 
 
+def _check_length(view: View) -> None:
+    """libsndfile reads a truncated file of these formats as a shorter recording."""
+    head = view.peek(0, 28).ljust(28, b"\0")
+    if layout := _LENGTH_FIELDS.get(head[:4]):
+        stated = sum(struct.unpack_from(layout, head))
+        # Allow for a miscounted header, and for a pipe's placeholder: sox states about 0x7F000000 in AIFF.
+        if view.size + 256 < stated < 0x7E000000:
+            raise _truncated(view, view.size, stated)
+
+
 def _truncated(view: View, present: int, stated: int) -> InputError:
     return InputError(
         f"{view.stream.name}: the file is truncated: it has {present:,} of its {stated:,} bytes of audio. "
@@ -121,12 +133,12 @@ def _truncated(view: View, present: int, stated: int) -> InputError:
     )
 
 
-def _is_read_whole(view: View, may_run_on: bool) -> bool:
-    """By libsndfile, which guesses the length of an MP3 and stops at the first of joined files."""
+def _is_read_whole(view: View, open_ended: bool) -> bool:
+    """Whether libsndfile reads all of it: it guesses an MP3's length, and stops after one of joined files."""
     try:
         with SoundReader(view) as sound:
             is_mpeg, frames = sound.subtype.startswith("MPEG"), sound.frames
-            if may_run_on or not (is_mpeg or sound.format == "OGG"):
+            if open_ended or not (is_mpeg or sound.format == "OGG"):
                 return True
             if is_mpeg:
                 block = np.empty((2**16, sound.channels), np.float32)
@@ -140,25 +152,28 @@ def _is_read_whole(view: View, may_run_on: bool) -> bool:
 
 def _decodable(view: View, piped: bool, legacy: bool) -> View:
     name, head = view.stream.name, view.peek(0, 16)
-    may_run_on = bool(view.offset) and not head.startswith(b"RIFF")
+    # In an archive, only WAV says where it ends and the next entry starts.
+    open_ended = bool(view.offset) and not head.startswith(b"RIFF")
     if head.startswith(b"AUDIO") and len(head) == 16 and not legacy:
         # kaldiio's archives: the size of the length, the length, and a whole audio file.
         start, size = 6 + head[5], int.from_bytes(head[6 : 6 + head[5]], "little")
         if size > view.size - start:
             raise _truncated(view, max(view.size - start, 0), size)
-        view.offset, view.size, may_run_on = view.offset + start, size, False
+        view.offset, view.size, open_ended = view.offset + start, size, False
         head = view.peek(0, 16)
     if not head:
         raise InputError(f"{name}: empty, without even a header. Replace it or remove the entry.")
     packing = _PACKED_SPHERE.search(view.peek(0, 4096)) if head.startswith(b"NIST_1A") else None
     if head.startswith(b"RIFF"):
-        _mend_wav(view, piped)
+        _repair_wav(view, piped)
     elif head.startswith(b"NIST_1A") and not packing:
         _check_sphere(view)
+    elif not (piped or legacy):
+        _check_length(view)
     usual = _FOR_LIBSNDFILE.match(head) and not (packing or _FOR_FFMPEG.match(head))
-    if usual and (legacy or _is_read_whole(view, may_run_on)):
+    if usual and (legacy or _is_read_whole(view, open_ended)):
         return view
-    if may_run_on or (legacy and not _FOR_FFMPEG.match(head)):
+    if open_ended or (legacy and not _FOR_FFMPEG.match(head)):
         cause = "no audio that can be read starts at this offset"
     else:
         try:

@@ -15,14 +15,14 @@ from mpitrain.audio.traits import Traits
 from mpitrain.errors import InputError
 from mpitrain.job.activity import activity
 from mpitrain.kaldi.locations import AudioSource
-from mpitrain.kaldi.streams import UnreadableFile, in_memory, open_file, run_command
+from mpitrain.kaldi.streams import in_memory, open_file, reading
 from mpitrain.kaldi.tables import StrPath
 
 __all__ = ["AudioInfo", "AudioSource", "audio_blocks", "joined", "measure_audio", "read_audio", "resample"]
 
 MIN_RATE, MAX_RATE = 4_000, 384_000
 MAX_HOURS = 12
-"""Of one utterance."""
+"""The longest utterance."""
 OVERSHOOT = 0.5
 """Seconds by which a segment may pass the end of its recording."""
 _BLOCK = 2**18
@@ -37,8 +37,7 @@ class AudioInfo(NamedTuple):
 
 
 def _open(source: AudioSource) -> View:
-    stream = run_command(source.path) if source.command else open_file(source.path)
-    return view_of(stream, source.offset, source.command, source.legacy)
+    return view_of(open_file(source.path, source.command), source.offset, source.command, source.legacy)
 
 
 @functools.lru_cache(maxsize=4)
@@ -49,7 +48,7 @@ def _open_for_segments(recording: AudioSource, version: object) -> View:
 
 @contextmanager
 def _decoding(source: AudioSource, content: bytes | None = None) -> Iterator[tuple[SoundReader, str]]:
-    try:
+    with reading(source.path):
         if content is not None:
             view = view_of(in_memory(content, source.path))
         elif source.start or source.end is not None:
@@ -73,12 +72,10 @@ def _decoding(source: AudioSource, content: bytes | None = None) -> Iterator[tup
         finally:
             if view.error:
                 raise view.error
-    except OSError as error:
-        raise UnreadableFile.because(source.path, error) from None
 
 
 def _blocks(decoder: SoundReader, name: str, source: AudioSource, channel: int) -> Iterator[np.ndarray]:
-    """One channel of the source's span. Nothing is allocated by the header's word, which may be false."""
+    """One channel of the source's span. Read in blocks, since the header's length may be false."""
     rate, channel = decoder.samplerate, channel if source.channel is None else source.channel
     if not 0 <= channel < decoder.channels:
         raise InputError(f"{name}: it has no channel {channel}. Choose from 0 to {decoder.channels - 1}.")
@@ -86,7 +83,7 @@ def _blocks(decoder: SoundReader, name: str, source: AudioSource, channel: int) 
     last = 2**62 if source.end is None else round(min(source.end, 1e9) * rate)
     position = 0
     if first and decoder.frames < 2**62:
-        # A lossy decoder needs a run-up after a seek.
+        # A lossy decoder needs a second of earlier audio after a seek.
         position = max(0, min(first, decoder.frames - 1) - (rate if decoder.format in _LOSSY else 0))
         position = decoder.seek(position) if position else 0
     # What follows a FLAC stream, such as a tag or an archive's next entry, is not for its decoder.
@@ -127,7 +124,7 @@ def audio_blocks(
 ) -> Iterator[np.ndarray]:
     """Samples at `rate`, with full scale at ±1, some seconds at a time. Bytes are a file's content.
 
-    Every failure is an InputError, and may come after the last block. An UnreadableFile may pass.
+    Every failure is an InputError, and may come after the last block. An UnreadableFile may be temporary.
     """
     content = source if isinstance(source, bytes) else None
     source = AudioSource("bytes") if isinstance(source, bytes) else _as_source(source)

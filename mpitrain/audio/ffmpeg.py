@@ -13,7 +13,7 @@ from mpitrain.job.activity import activity
 from mpitrain.kaldi import streams
 
 # A playlist names other files or hosts. So only formats that hold their own audio are read, and no
-# protocol is allowed with which to open anything.
+# protocol is allowed.
 _OPTIONS = {
     "format_whitelist": (
         "aac,ac3,act,aiff,amr,ape,asf,au,avi,caf,dsf,dss,dts,eac3,flac,flv,ilbc,ircam,loas,matroska,mov,mp3,"

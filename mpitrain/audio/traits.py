@@ -16,7 +16,7 @@ _FRAME, _FRAMES = 512, 64
 
 
 class Traits:
-    """Of the samples that pass through `watch`, before any resampling."""
+    """Silence and bandwidth of the samples that pass through `watch`, before any resampling."""
 
     def __init__(self) -> None:
         self._low, self._high, self._band_hz = math.inf, -math.inf, math.inf
@@ -48,5 +48,5 @@ def _was_upsampled(samples: np.ndarray, rate: float) -> bool:
 
 
 def is_constant(features: np.ndarray) -> bool:
-    """How silence shows in features. One frame cannot tell."""
+    """Whether the features are those of digital silence. A single frame is never taken for it."""
     return len(features) > 1 and bool(np.ptp(features, axis=0).max() < _FLAT_FEATURES)

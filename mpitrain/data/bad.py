@@ -1,9 +1,9 @@
-"""Utterances that cannot be used: second tries, and the run's list of them."""
+"""Utterances that cannot be used: retries, and the run's list of them."""
 
 import errno
 import logging
 import time
-from collections.abc import Callable, Iterable, Sized
+from collections.abc import Callable, Iterable, Sequence, Sized
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -20,6 +20,8 @@ LIST_NAME = "bad_utterances.tsv"
 HEADER = "utterance\treason\n"
 RETRY_SECONDS = (0.1, 0.5, 2.0)
 NAMED_IN_LOG = 10
+NOT_FINITE = "its features hold NaN or infinity. Compute them again."
+EMPTY = "it is empty, or shorter than a frame."
 
 
 class BadUtterance(NamedTuple):
@@ -54,6 +56,11 @@ class Retries:
                 return result
 
 
+def log_skipped(problems: Sequence[BadUtterance]) -> None:
+    for problem in problems[:NAMED_IN_LOG]:
+        log.warning("skipping %r: %s", problem.id, problem.reason)
+
+
 def as_table(problems: Iterable[BadUtterance]) -> str:
     return as_tsv((problem.id, " ".join(problem.reason.split())) for problem in problems)
 
@@ -64,7 +71,7 @@ class BadList:
     def __init__(self, run_dir: str | Path, corpus: Sized, max_share: float) -> None:
         self._path = Path(run_dir) / LIST_NAME
         self._total, self._max_share = len(corpus), max_share
-        # Only what this start meets counts towards the limit, so that a mended run can go on.
+        # Only utterances met since this start count towards the limit, so a run can resume once its data is fixed.
         self._met: set[str] = set()
         self._damaged: dict[str, str] = {}
         earlier = self._path.read_text("utf-8", "replace") if self._path.exists() else ""
@@ -90,15 +97,14 @@ class BadList:
             name, reason = next(iter(self._damaged.items()))
             raise InputError(
                 f"{self._path}: {len(self._damaged):,} of {self._total:,} utterances cannot be read, which "
-                f"is above data.max_bad_share ({self._max_share:.2%}). Mend or remove them, or raise that "
+                f"is above data.max_bad_share ({self._max_share:.2%}). Fix or remove them, or raise that "
                 f"share.\nThe first is {name!r}: {reason}"
             )
 
     def _record(self, new: list[BadUtterance]) -> None:
-        for problem in new[:NAMED_IN_LOG]:
-            log.warning("skipping %r: %s", problem.id, problem.reason)
+        log_skipped(new)
         log.warning("%d of %d utterances skipped so far; %s lists them.", len(self), self._total, self._path)
-        # A list that an earlier version began has its ids without quoting.
+        # Version 0.1.0 wrote the ids without quoting.
         unlisted = as_table(p for p in new if not {p.id, as_tsv([[p.id]]).strip()} & self._listed)
         with naming(self._path), open(self._path, "a", encoding="utf-8", errors="backslashreplace") as file:
             file.write(unlisted if file.tell() else HEADER + unlisted)

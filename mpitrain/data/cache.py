@@ -28,7 +28,7 @@ FORMAT = 2
 """Part of every key. Raise it when the same files would give another entry."""
 MANIFEST = "entry.json"
 CHECKED_BYTES, CHECKED_BLOCK = 2**28, 2**16
-"""Of a larger entry, evenly spread blocks stand for each large file."""
+"""In an entry larger than this, only evenly spread blocks of each file are checksummed."""
 
 
 def cache_root(setting: str | Path | None) -> Path:
@@ -37,7 +37,7 @@ def cache_root(setting: str | Path | None) -> Path:
 
 
 def require_disk(root: Path, needed: float, what: str) -> None:
-    """Ask first, so that a full disk is not found out hours later."""
+    """Refuse at once what would fill the disk hours later."""
     if needed > (free := shutil.disk_usage(root).free):
         raise InputError(
             f"{root}: {what} would take about {format_size(needed)}, and {format_size(free)} are free. "
@@ -62,14 +62,13 @@ class Texts:
     """A column of strings in two arrays."""
 
     def __init__(self, data: np.ndarray, bounds: np.ndarray) -> None:
-        self.data, self._bounds = data, bounds
+        self._data, self._bounds = data.data, bounds
 
     def __len__(self) -> int:
         return len(self._bounds) - 1
 
     def __getitem__(self, i: int) -> str:
-        part = self.data[self._bounds[i] : self._bounds[i + 1]]
-        return part.tobytes().decode(errors="surrogateescape")
+        return str(self._data[self._bounds[i] : self._bounds[i + 1]], errors="surrogateescape")
 
     def __iter__(self) -> Iterator[str]:
         return map(self.__getitem__, range(len(self)))
@@ -136,7 +135,7 @@ class Entry:
         write_atomically(self.folder / MANIFEST, json.dumps({"files": files, "facts": facts}))
 
     def is_whole(self) -> bool:
-        """Scratch file systems purge old files one by one, and a crash can leave a file's size alone."""
+        """Scratch file systems purge old files one by one, and a crash can zero a file but keep its size."""
         try:
             manifest = json.loads((self.folder / MANIFEST).read_bytes())
             names = [name for name in manifest["files"] if name != MANIFEST]
@@ -171,11 +170,6 @@ def _require_visible(folder: Path, comm: Comm, advice: str) -> None:
                 raise InputError(f"{folder}: this is not on a file system that all ranks share. {advice}")
 
 
-def _generations(root: Path, name: str) -> Sequence[int]:
-    suffixes = (folder.suffix[1:] for folder in root.glob(f"{name}.*"))
-    return [int(suffix) for suffix in suffixes if suffix.isdecimal()]
-
-
 def cached(
     root: Path,
     kind: str,
@@ -191,7 +185,8 @@ def cached(
         if comm.rank == 0:
             text = json.dumps([FORMAT, key], sort_keys=True)
             name = f"{kind}-{hashlib.sha256(text.encode()).hexdigest()[:24]}"
-            newest = max(_generations(root, name), default=0)
+            generations = (folder.suffix[1:] for folder in root.glob(f"{name}.*"))
+            newest = max(map(int, filter(str.isdecimal, generations)), default=0)
             entry = Entry(root / f"{name}.{newest}")
             reusable = entry.is_whole() and is_current(entry)
             found = [str(entry.folder if reusable else root / f"{name}.{newest + 1}"), reusable]

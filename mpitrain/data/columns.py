@@ -6,32 +6,18 @@ import numpy as np
 
 from mpitrain.data.cache import Entry
 from mpitrain.kaldi.datadir import DataDir
-from mpitrain.kaldi.locations import Location, Locations
+from mpitrain.kaldi.locations import Locations
 
 
-class StoredLocations:
-    """A column of locations that every rank maps into memory."""
-
-    def __init__(self, entry: Entry, name: str) -> None:
-        self._paths, self._commands = entry.texts(f"{name}.paths"), entry.array(f"{name}.commands")
-        self.file_numbers, self._offsets = entry.array(f"{name}.files"), entry.array(f"{name}.offsets")
-        self._ranges = entry.array(f"{name}.ranges") if entry.has(f"{name}.ranges") else None
-        self._last = -1, "", False
-
-    def __getitem__(self, i: int) -> Location:
-        number, path, command = self._last
-        if (wanted := self.file_numbers.item(i)) != number:
-            _, path, command = self._last = wanted, self._paths[wanted], self._commands.item(wanted)
-        if self._ranges is None:
-            return Location(path, self._offsets.item(i), None, None, command)
-        top, bottom, left, right = self._ranges[i].tolist()
-        rows, columns = (top, bottom) if top >= 0 else None, (left, right) if left >= 0 else None
-        return Location(path, self._offsets.item(i), rows, columns, command)
+def load_locations(entry: Entry, name: str) -> Locations:
+    files, offsets, commands = (entry.array(f"{name}.{part}") for part in ("files", "offsets", "commands"))
+    ranges = entry.array(f"{name}.ranges") if entry.has(f"{name}.ranges") else None
+    return Locations(files, offsets, entry.texts(f"{name}.paths"), commands, ranges)
 
 
 def save_locations(entry: Entry, name: str, column: Locations) -> None:
-    entry.save_texts(f"{name}.paths", (path for path, _ in column.files))
-    entry.save(f"{name}.commands", np.array([command for _, command in column.files], bool))
+    entry.save_texts(f"{name}.paths", column.paths)
+    entry.save(f"{name}.commands", np.array(column.commands, bool))
     entry.save(f"{name}.files", column.file_numbers)
     entry.save(f"{name}.offsets", column.offsets)
     if column.ranges is not None:
@@ -58,5 +44,5 @@ def save_identities(entry: Entry, data: DataDir) -> None:
     entry.save("labels", labels)
     originals = _first_with_same(data.originals) if data.originals else alone
     entry.save("originals", originals)
-    # A copy was recorded when its original was, whatever file it is kept in.
+    # A copy belongs to its original's recording, whatever file holds it.
     entry.save("recordings", (_first_with_same(data.sessions) if data.sessions else alone)[originals])

@@ -39,7 +39,7 @@ WRITTEN = np.dtype(
 
 
 def files_behind(path: str, command: bool, base: Path) -> list[str]:
-    """The files whose change would change an scp entry. Of a command, its words that may be paths."""
+    """The files whose change would change an scp entry. For a command, the words that may be paths."""
     if command:
         return [word.strip("'\"") for word in path.split() if "/" in word or "." in word]
     return [path] if os.path.isabs(path) else [path, str(base.absolute() / path)]
@@ -51,6 +51,11 @@ def audio_key(sources: Iterable[AudioSource], base: Path) -> str:
     for source in sources:
         digest.update(json.dumps([source, stamp(files_behind(source.path, source.command, base))]).encode())
     return digest.hexdigest()
+
+
+def all_failures(mine: dict[int, str], comm: Comm) -> dict[int, str]:
+    """Every rank's failed utterances, each with its reason. Collective."""
+    return dict(item for part in comm.collect(list(mine.items())) for item in part)
 
 
 def with_progress(share: range, doing: str) -> Iterator[int]:
@@ -73,10 +78,10 @@ class Decoder:
         self._failed: list[tuple[int, str]] = []
         self._may_recover: list[AudioSource] = []
         self.traits = Traits()
-        """Of the utterance that was decoded last."""
+        """The traits of the utterance that was decoded last."""
 
     def __call__(self, i: int, use: Callable[[Iterator[np.ndarray]], T]) -> T | None:
-        """What `use` makes of the utterance's blocks. After a passing error it is called again."""
+        """What `use` makes of the utterance's blocks. After a temporary error it is called again."""
         source, self.traits = self._source(i), Traits()
         blocks = partial(audio_blocks, source, self._rate, self._channel, self.traits)
         try:
@@ -97,7 +102,7 @@ class Decoder:
 
 
 def recovered(facts: dict[str, Any]) -> bool:
-    """Whether audio that failed can be read now. Installing sox changes no file of the corpus."""
+    """Whether audio that failed can be read now. Installing sox, say, changes no file's stamp."""
     for source, rate, channel in facts.get("retry", [])[: 4 * RETRIED_SOURCES]:
         try:
             read_audio(AudioSource(*source), rate, channel)
@@ -173,7 +178,7 @@ def _require_room(root: Path, sources: Sequence[AudioSource], count: int, fronte
 
 
 def cached_features(data: DataDir, frontend: FrontEnd, root: Path, comm: Comm) -> Entry:
-    """The cache entry with these utterances' features. It outlives changes to utt2spk. Collective."""
+    """The cache entry with these utterances' features. A change to utt2spk keeps it valid. Collective."""
     settings, key = frontend.settings, None
     with comm.together():
         if comm.rank == 0:

@@ -11,10 +11,10 @@ import numpy as np
 from mpitrain.config.features import AugmentConfig, FeaturesConfig
 from mpitrain.config.schema import DataConfig
 from mpitrain.data import matching
-from mpitrain.data.bad import BadUtterance, Retries
+from mpitrain.data.bad import EMPTY, NOT_FINITE, BadUtterance, Retries
 from mpitrain.data.cache import Entry, cache_root
-from mpitrain.data.columns import StoredLocations
-from mpitrain.data.computed import warn_of_narrow_band, with_progress
+from mpitrain.data.columns import load_locations
+from mpitrain.data.computed import all_failures, warn_of_narrow_band, with_progress
 from mpitrain.data.index import Request, open_index
 from mpitrain.device import memory
 from mpitrain.device.runtime import start_tensorflow
@@ -31,14 +31,13 @@ log = logging.getLogger(__name__)
 STATISTICS_UTTERANCES = 4000
 OUTAGE_SECONDS, POLL_SECONDS = 60.0, 0.5
 """How long training waits for a file system that is away, and how often it looks."""
-NOT_FINITE = "its features hold NaN or infinity. Compute them again."
 
 
 class UnreadableUtterance(InputError):
     def __init__(self, place: Path, name: str, reason: str, lost: int = 0) -> None:
         super().__init__(f"{place}: {name!r}: {reason}")
         self.lost = lost
-        """After an I/O error, which may pass: how many utterances the file holds."""
+        """After an I/O error, which may be temporary: the number of utterances in the file. Otherwise 0."""
         self.problem = BadUtterance(name, reason)
 
 
@@ -54,7 +53,7 @@ class Corpus:
         self.originals = index.array("originals")
         self.recordings = index.array("recordings")
         self._ids, self._rows = index.texts("ids"), index.array("rows")
-        self._feats = StoredLocations(index, "feats")
+        self.feats = load_locations(index, "feats")
         self._voiced = (index.array("voiced"), index.array("voiced.starts")) if index.has("voiced") else None
         self._failed: dict[int, str] = dict(index.facts["failed"])
         self._retries = Retries(wait_for_missing=True)
@@ -96,18 +95,16 @@ class Corpus:
     def is_reachable(self) -> bool:
         """Whether any of a few utterances can be read, which tells a lost file from an outage."""
         usable = np.flatnonzero(self.frames)
-        return bool((matrix_shapes(self._feats[i] for i in usable[:: len(usable) // 8 + 1]) >= 0).any())
+        return bool((matrix_shapes(self.feats[i] for i in usable[:: len(usable) // 8 + 1]) >= 0).any())
 
     def is_silent(self, i: int) -> bool:
-        """As far as its audio has been seen."""
+        """False for stored features, whose audio was not read."""
         return self.written is not None and bool(self.written["silent"][i])
 
     def why_unusable(self, i: int) -> BadUtterance:
         if i in self._failed:
             return BadUtterance(self.id(i), self._failed[i])
-        reason = (
-            "the VAD finds no speech in it." if self._rows[i] else "it is empty, or shorter than a frame."
-        )
+        reason = "the VAD finds no speech in it." if self._rows[i] else EMPTY
         return BadUtterance(self.id(i), reason, damaged=False)
 
     def unreadable(self, i: int, reason: str) -> UnreadableUtterance:
@@ -127,15 +124,15 @@ class Corpus:
 
     def hold(self, comm: Comm) -> None:
         """Load all frames into one array for each machine, and serve them from there. Collective."""
-        offsets, unreadable = self.offsets, []
+        offsets, unreadable = self.offsets, {}
         frames = comm.shared_array((int(offsets[-1]), self.frontend.dim), np.float32)
         for i in with_progress(even_ranges(len(self), comm.local_size)[comm.local_rank], "Loading"):
             try:
                 if self.frames[i]:
                     frames[offsets[i] : offsets[i + 1]] = self.unchecked(i)
             except UnreadableUtterance as error:
-                unreadable.append((i, error.problem.reason))
-        self._failed.update(item for part in comm.collect(unreadable) for item in part)
+                unreadable[i] = error.problem.reason
+        self._failed |= all_failures(unreadable, comm)
         frames.flags.writeable = False
         self._resident = frames
 
@@ -156,15 +153,15 @@ class Corpus:
             raise self.unreadable(i, self.why_unusable(i).reason)
         if self._resident is not None:
             return self._resident[self.offsets[i] : self.offsets[i + 1]][start:stop]
-        location, total, times = self._feats[i], self._rows.item(i), self.times(i)[start:stop]
+        location, total, times = self.feats[i], self._rows.item(i), self.times(i)[start:stop]
         if not len(times):
             return np.zeros((0, self.frontend.dim), np.float32)
         read = partial(self._read_rows, location, total, *span_needed(self.frontend, times, total))
         try:
             span = self._retries(location.path, read)
         except InputError as error:
-            files, may_pass = self._feats.file_numbers, isinstance(error, OSError) or location.command
-            lost = int(np.count_nonzero(files == files[i])) if may_pass else 0
+            files, temporary = self.feats.file_numbers, isinstance(error, OSError) or location.command
+            lost = int(np.count_nonzero(files == files[i])) if temporary else 0
             raise UnreadableUtterance(self.path, self.id(i), str(error), lost) from None
         return select_frames(self.frontend, span, times, total)
 
@@ -194,7 +191,7 @@ def open_corpus(
     """Open a training set by `features` and `augment`, or data that must fit a `frontend`. Collective.
 
     With all three, it is a training set for a model whose front end is fixed. `started_with` is the digest
-    that a run in progress has stored: if only version 0.1.0's way of reading gives it, that way is taken.
+    that a resumed run stored: if only version 0.1.0's way of reading gives that digest, it is read that way.
     """
     request = Request(Path(path), data.allow_commands, need_speakers)
     root, tables = cache_root(data.cache_dir), _tables(request.path, comm)
@@ -255,7 +252,7 @@ def _as_started(read: Callable[[Request], Corpus], request: Request, digest: str
 
 
 def _tables(path: Path, comm: Comm) -> set[str]:
-    """Rank 0's view, so that all ranks take the same way."""
+    """Rank 0's view, so that all ranks take the same branch."""
     names = ("feats.scp", "wav.scp", "vad.scp")
     return set(comm.share([name for name in names if path.is_dir() and (path / name).exists()]))
 

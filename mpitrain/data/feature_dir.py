@@ -1,7 +1,6 @@
 """`mpitrain features`: a data directory with stored features, from one with audio."""
 
 import json
-import logging
 import os
 import shutil
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from mpitrain.config.schema import Config
-from mpitrain.data.bad import HEADER, LIST_NAME, NAMED_IN_LOG, BadUtterance, as_table
+from mpitrain.data.bad import EMPTY, HEADER, LIST_NAME, BadUtterance, as_table, log_skipped
 from mpitrain.data.cache import staging
 from mpitrain.data.computed import archive_name, warn_of_narrow_band, write_features
 from mpitrain.device.runtime import start_tensorflow
@@ -21,11 +20,9 @@ from mpitrain.frontend.record import RECORD_NAME, FrontEnd
 from mpitrain.job.comm import Comm
 from mpitrain.kaldi.archive import ArchiveWriter, read_vector
 from mpitrain.kaldi.datadir import DataDir, read_data_dir
-from mpitrain.kaldi.streams import UnreadableFile
+from mpitrain.kaldi.streams import reading
 from mpitrain.kaldi.tables import read_lines, read_table, write_speakers, write_table
 from mpitrain.output import claim_folder
-
-log = logging.getLogger(__name__)
 
 BY_UTTERANCE = ("segments", "utt2uniq", "utt2session", "utt2dur", "utt2lang", "text")
 COPIED = ("trials", "spk2gender", "reco2dur")
@@ -52,10 +49,8 @@ def write_feature_dir(source: Path, target: Path, config: Config, comm: Comm) ->
             settings = read_kaldi_conf(settings.kaldi_conf, settings)
     frontend = FrontEnd(settings)
     start_tensorflow(comm, config.parallel.threads)
-    parent, advice = (
-        target if target.is_dir() else target.parent,
-        "Choose a directory that all ranks can write.",
-    )
+    parent = target if target.is_dir() else target.parent
+    advice = "Choose a directory that all ranks can write."
     with staging(parent, comm, advice, target) as folder, naming(target, folder):
         written, failures = write_features(data, frontend, folder, comm)
         warn_of_narrow_band(source, written, data.ids.__getitem__, settings.top_hz)
@@ -72,18 +67,16 @@ def write_feature_dir(source: Path, target: Path, config: Config, comm: Comm) ->
 def _list_skipped(
     data: DataDir, written: np.ndarray, failed: dict[int, str], limit: float, folder: Path
 ) -> None:
-    empty = "it is empty, or shorter than a frame."
     numbers = np.flatnonzero(written["frames"] == 0).tolist()
-    skipped = [BadUtterance(data.ids[i], failed.get(i, empty)) for i in numbers]
-    for problem in skipped[:NAMED_IN_LOG]:
-        log.warning("skipping %r: %s", problem.id, problem.reason)
+    skipped = [BadUtterance(data.ids[i], failed.get(i, EMPTY)) for i in numbers]
+    log_skipped(skipped)
     if len(skipped) == len(data):
         raise InputError(f"{data.path}: no utterance can be used. {skipped[0].id!r}: {skipped[0].reason}")
     if len(failed) > limit * len(data):
         raise InputError(
             f"{data.path}: {len(failed):,} of {len(data):,} utterances cannot be read, which is above "
             f"data.max_bad_share ({limit:.2%}). `mpitrain validate {data.path}` lists them. "
-            "Mend or remove them, or raise that share."
+            "Fix or remove them, or raise that share."
         )
     if skipped:
         write_atomically(folder / LIST_NAME, HEADER + as_table(skipped))
@@ -118,10 +111,8 @@ def _write_scps(
     if data.vad is not None and not frontend.settings.vad.enabled:
         with ArchiveWriter(folder / "vad.ark", folder / "vad.scp", f"{target}/vad.ark") as writer:
             for i in kept:
-                try:
+                with reading(data.place(i, "vad.scp")):
                     voiced = read_vector(data.vad[i])
-                except OSError as error:
-                    raise UnreadableFile.because(data.place(i, "vad.scp"), error) from None
                 if len(voiced) != written["frames"][i]:
                     raise InputError(
                         f"{data.place(i, 'vad.scp')}: {data.ids[i]!r} has {len(voiced):,} frames against "

@@ -16,23 +16,31 @@ from typing import Any
 import numpy as np
 
 from mpitrain.config.features import VadConfig
-from mpitrain.data.bad import Retries
+from mpitrain.data.bad import NOT_FINITE, Retries
 from mpitrain.data.cache import Entry, cached, stamp
-from mpitrain.data.columns import StoredLocations, save_identities, save_locations
-from mpitrain.data.computed import archive_name, cached_features, files_behind, recovered, with_progress
+from mpitrain.data.columns import load_locations, save_identities, save_locations
+from mpitrain.data.computed import (
+    all_failures,
+    archive_name,
+    cached_features,
+    files_behind,
+    recovered,
+    with_progress,
+)
 from mpitrain.errors import InputError
 from mpitrain.files import naming
 from mpitrain.frontend.frames import energy_vad
 from mpitrain.frontend.record import FrontEnd, spectral_settings
 from mpitrain.job.comm import Comm, even_ranges
-from mpitrain.kaldi.archive import Location, matrix_info, matrix_shapes, read_matrix, read_vector
+from mpitrain.kaldi.archive import matrix_info, matrix_shapes, read_matrix, read_vector
 from mpitrain.kaldi.datadir import TABLES, DataDir, read_data_dir
 from mpitrain.kaldi.locations import Locations
 
 HEADERS_CHECKED = 50_000
-"""Of a larger set with utt2num_frames, only so many headers are read while they all agree with it."""
+"""In a larger set with utt2num_frames, only this many headers are read, unless one disagrees with it."""
 AUDIO_SAMPLES = 5
 FINGERPRINTED = 16
+DIGESTED = "ids", "ids.bounds", "speakers", "speakers.bounds", "labels", "originals", "recordings", "frames"
 
 
 @dataclass(frozen=True)
@@ -71,27 +79,20 @@ def open_index(request: Request, root: Path, comm: Comm) -> Entry:
             return False
         if request.need_speakers and not facts["has_speakers"]:
             return False
-        feats = StoredLocations(entry, "feats")
-        return not any(_readable(feats[i]) for i in facts["retry_stored"])
+        feats = load_locations(entry, "feats")
+        return bool((matrix_shapes(feats[i] for i in facts["retry_stored"]) < 0).all())
 
     return cached(root, "index", request.key(), comm, partial(_build, request, root, comm), is_current)
 
 
-def _readable(location: Location) -> bool:
-    return bool(matrix_shapes([location])[0, 0] >= 0)
-
-
 def _build(request: Request, root: Path, comm: Comm, entry: Entry) -> dict[str, Any]:
     facts = comm.share(_save_tables(request, root, comm, entry))
-    feats = StoredLocations(entry, "feats")
+    feats = load_locations(entry, "feats")
     failed = dict(facts["failed"])
     rows, facts["dim"], facts["verified"] = _count_rows(request, entry, feats, failed, comm)
     facts["retry_stored"] = [] if request.compute else sorted(failed)[:: len(failed) // 3 + 1]
-    frames = (
-        _apply_vad(request, entry, feats, rows, failed, comm)
-        if entry.has("vad.files") or request.vad
-        else rows
-    )
+    has_vad = entry.has("vad.files") or request.vad
+    frames = _apply_vad(request, entry, feats, rows, failed, comm) if has_vad else rows
     with comm.together():
         if comm.rank == 0:
             entry.save("rows", rows)
@@ -133,7 +134,7 @@ def _save_tables(request: Request, root: Path, comm: Comm, entry: Entry) -> dict
 
 def _sources(data: DataDir, request: Request) -> Iterator[str]:
     for column in (data.vad,) if request.compute else (data.feats, data.vad):
-        for path, command in column.files if column else ():
+        for path, command in zip(column.paths, column.commands, strict=True) if column else ():
             yield from files_behind(path, command, data.path)
     if request.compute:
         for source in map(data.audio, range(len(data))):
@@ -142,11 +143,8 @@ def _sources(data: DataDir, request: Request) -> Iterator[str]:
 
 def _written_locations(computed: Entry, kind: str) -> Locations:
     written = computed.array("written")
-    column = Locations(len(written))
-    ranks = range(written["rank"].max() + 1)
-    column.files = [(str(computed.folder / archive_name(kind, rank)), False) for rank in ranks]
-    column.file_numbers[:], column.offsets[:] = written["rank"], written[kind]
-    return column
+    paths = [str(computed.folder / archive_name(kind, rank)) for rank in range(written["rank"].max() + 1)]
+    return Locations(written["rank"], written[kind], paths, [False] * len(paths))
 
 
 def _audio_samples(data: DataDir, feats: Locations) -> tuple[list[Any], str]:
@@ -159,9 +157,9 @@ def _audio_samples(data: DataDir, feats: Locations) -> tuple[list[Any], str]:
     return samples, "" if samples else "the entries of feats.scp are ranges of longer matrices."
 
 
-def _shapes(feats: StoredLocations, chosen: np.ndarray, failed: dict[int, str], comm: Comm) -> np.ndarray:
+def _shapes(feats: Locations, chosen: np.ndarray, failed: dict[int, str], comm: Comm) -> np.ndarray:
     """[len(chosen), 2], with zeros for those that cannot be read. Collective."""
-    shares, retries, mine_failed = even_ranges(len(chosen), comm.size), Retries(wait_for_missing=False), []
+    shares, retries, mine_failed = even_ranges(len(chosen), comm.size), Retries(wait_for_missing=False), {}
     mine = shares[comm.rank]
     shapes = matrix_shapes(feats[chosen.item(k)] for k in with_progress(mine, "Index"))
     for k in np.flatnonzero(shapes[:, 0] < 0):
@@ -170,16 +168,16 @@ def _shapes(feats: StoredLocations, chosen: np.ndarray, failed: dict[int, str], 
             shapes[k] = retries(feats[i].path, partial(matrix_info, feats[i]))
         except InputError as error:
             shapes[k] = 0
-            mine_failed.append((i, str(error)))
-    failed.update(item for part in comm.collect(mine_failed) for item in part)
+            mine_failed[i] = str(error)
+    failed |= all_failures(mine_failed, comm)
     return comm.allgather_rows(shapes, [len(share) for share in shares])
 
 
 def _count_rows(
-    request: Request, entry: Entry, feats: StoredLocations, failed: dict[int, str], comm: Comm
+    request: Request, entry: Entry, feats: Locations, failed: dict[int, str], comm: Comm
 ) -> tuple[np.ndarray, int, bool]:
     """Each utterance's frames before VAD, the dimension, and whether every header was seen."""
-    count = len(feats.file_numbers)
+    count = len(feats)
     if request.compute:
         return entry.array("stated").copy(), request.compute.dim, True
     chosen = np.arange(count, dtype=np.int32)
@@ -209,14 +207,14 @@ def _dimension(request: Request, entry: Entry, chosen: np.ndarray, shapes: np.nd
 def _apply_vad(
     request: Request,
     entry: Entry,
-    feats: StoredLocations,
+    feats: Locations,
     rows: np.ndarray,
     failed: dict[int, str],
     comm: Comm,
 ) -> np.ndarray:
     """Save a bit for each frame, and count the voiced ones. Collective."""
-    shares, retries, mine_failed = even_ranges(len(rows), comm.size), Retries(wait_for_missing=False), []
-    mine, stored = shares[comm.rank], StoredLocations(entry, "vad") if entry.has("vad.files") else None
+    shares, retries, mine_failed = even_ranges(len(rows), comm.size), Retries(wait_for_missing=False), {}
+    mine, stored = shares[comm.rank], load_locations(entry, "vad") if entry.has("vad.files") else None
     frames = np.zeros(len(mine), np.int32)
     part = entry.folder / f"voiced.{comm.rank}"
     with comm.together(), naming(part), open(part, "wb") as file:
@@ -229,13 +227,11 @@ def _apply_vad(
                 elif request.vad:
                     energy = retries(feats[i].path, partial(read_matrix, feats[i]))[:, 0]
                     if not np.isfinite(energy).all():
-                        raise InputError(
-                            f"{feats[i]}: the features hold NaN or infinity. Compute them again."
-                        )
+                        raise InputError(f"{feats[i]}: {NOT_FINITE}")
                     voiced = energy_vad(energy, request.vad)
             except InputError as error:
                 voiced = np.zeros(count, bool)
-                mine_failed.append((i, str(error)))
+                mine_failed[i] = str(error)
             if len(voiced) != count:
                 raise InputError(
                     f"{request.path / ('vad.scp' if stored else 'utt2num_frames')}: "
@@ -244,26 +240,17 @@ def _apply_vad(
                 )
             frames[i - mine.start] = np.count_nonzero(voiced)
             file.write(np.packbits(voiced).data)
-    failed.update(item for part in comm.collect(mine_failed) for item in part)
+    failed |= all_failures(mine_failed, comm)
     if comm.rank == 0:
         entry.join("voiced", [entry.folder / f"voiced.{rank}" for rank in range(comm.size)])
         entry.save("voiced.starts", np.concatenate([[0], np.cumsum((rows + 7) // 8, dtype=np.int64)]))
     return comm.allgather_rows(frames, [len(share) for share in shares])
 
 
-def _digest(entry: Entry, feats: StoredLocations, computed: bool) -> str:
-    """Of who says what for how long, and of a few utterances' values; not of any path."""
+def _digest(entry: Entry, feats: Locations, computed: bool) -> str:
+    """A hash of the ids, speakers, lengths and a few utterances' features. It covers no path."""
     digest = hashlib.sha256()
-    for name in (
-        "ids",
-        "ids.bounds",
-        "speakers",
-        "speakers.bounds",
-        "labels",
-        "originals",
-        "recordings",
-        "frames",
-    ):
+    for name in DIGESTED:
         digest.update(entry.array(name).data)
     usable, retries = np.flatnonzero(entry.array("frames")), Retries(wait_for_missing=False)
     for i in usable[:: len(usable) // FINGERPRINTED + 1]:

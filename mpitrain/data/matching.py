@@ -10,7 +10,7 @@ import numpy as np
 from mpitrain.audio.decode import AudioSource, read_audio
 from mpitrain.config.features import FeaturesConfig
 from mpitrain.data.cache import Entry
-from mpitrain.data.columns import StoredLocations
+from mpitrain.data.columns import load_locations
 from mpitrain.errors import InputError
 from mpitrain.frontend.frames import energy_vad
 from mpitrain.frontend.kaldi_conf import read_kaldi_conf
@@ -20,7 +20,7 @@ from mpitrain.kaldi.archive import read_matrix, read_vector
 log = logging.getLogger(__name__)
 
 TOLERANCE = 0.025
-"""In deviations of a column. Kaldi's 8-bit compression costs about 0.007."""
+"""In standard deviations of a column. Kaldi's 8-bit compression costs about 0.007."""
 
 
 def training_settings(path: Path, settings: FeaturesConfig) -> tuple[FeaturesConfig, bool]:
@@ -65,7 +65,7 @@ def require_dimension(path: Path, found: int, wanted: int, who: str) -> None:
 
 
 def _samples(index: Entry, frontend: FrontEnd) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
-    feats = StoredLocations(index, "feats")
+    feats = load_locations(index, "feats")
     for i, source in index.facts.get("audio_samples", []):
         try:
             audio = read_audio(AudioSource(*source), frontend.sample_rate, frontend.settings.channel)
@@ -83,7 +83,7 @@ def _mismatch(frontend: FrontEnd, audio: np.ndarray, stored: np.ndarray) -> str:
     # Programs round a segment's times differently, which can cost one frame.
     if abs(len(ours) - len(stored)) > 1:
         return f"{len(stored)} frames against {len(ours)}"
-    # Kaldi dithers by default, so allow for what dither does to this very audio.
+    # Kaldi dithers by default, so allow for what dither does to this audio.
     dither = np.random.default_rng(0).standard_normal(len(audio), np.float32) / INT16_SCALE
     dithered, _ = raw_features(frontend, audio + dither)
     loud = np.flatnonzero(energy[: len(stored)] >= np.median(energy))
@@ -98,7 +98,7 @@ def _mismatch(frontend: FrontEnd, audio: np.ndarray, stored: np.ndarray) -> str:
 
 
 def compare_with_audio(index: Entry, frontend: FrontEnd) -> str | None:
-    """How a few stored utterances differ from their audio's features: "" for not, None if unknown."""
+    """How a few stored utterances differ from their audio's features: "" if they match, None if unknown."""
     found = [(i, _mismatch(frontend, audio, stored)) for i, audio, stored in _samples(index, frontend)]
     wrong = [(i, how) for i, how in found if how]
     if 2 * len(wrong) > len(found):
@@ -126,7 +126,7 @@ def check_vad(path: Path, index: Entry, frontend: FrontEnd) -> None:
     """A model that was trained with vad.scp runs the energy VAD on audio, so the two should agree."""
     from mpitrain.frontend.compute import raw_features
 
-    vad, agreed = StoredLocations(index, "vad"), []
+    vad, agreed = load_locations(index, "vad"), []
     for i, audio, _ in _samples(index, frontend):
         ours = energy_vad(raw_features(frontend, audio)[1], frontend.settings.vad)
         if index.array("frames")[i] and len(theirs := read_vector(vad[i])) == len(ours):

@@ -10,7 +10,7 @@ from mpitrain.config.schema import BatchConfig, Config
 from mpitrain.data.bad import BadUtterance
 from mpitrain.data.corpus import Corpus
 from mpitrain.data.effects import draw_effects, draw_masks
-from mpitrain.data.shuffle import dealt, mix
+from mpitrain.data.shuffle import assigned, mix
 from mpitrain.errors import InputError
 
 MAX_LENGTHS = 11
@@ -31,7 +31,7 @@ class Plan:
     labels: np.ndarray
     """Class numbers. Each speed has classes of its own."""
     originals: np.ndarray
-    """Rows with equal values are the same speech, and no fair pair."""
+    """Rows with equal values are copies of the same speech, and are not scored as a pair."""
     weights: np.ndarray
     speeds: np.ndarray
     effects: np.ndarray | None = None
@@ -76,12 +76,8 @@ def require_speakers(batch: BatchConfig, found: int, place: str, hint: str = "")
 
 class Planner:
     def __init__(self, corpus: Corpus, config: Config, min_frames: int) -> None:
-        self._corpus, self._seed, self._batch, self._augment = (
-            corpus,
-            config.seed,
-            config.batch,
-            config.augment,
-        )
+        self._corpus, self._seed = corpus, config.seed
+        self._batch, self._augment = config.batch, config.augment
         low, high = require_frames(config.batch, min_frames)
         self.lengths: list[int] = sorted({round(x) for x in np.linspace(low, high, MAX_LENGTHS).tolist()})
         self._speeds = np.array([1.0, *config.augment.other_speeds])
@@ -115,7 +111,7 @@ class Planner:
         return np.random.default_rng([self._seed, step, stream, purpose])
 
     def _crops(self, step: int, stream: int) -> tuple[int, np.random.Generator]:
-        """Their length, and the generator that goes on to draw their places."""
+        """The crop length, and the generator that then draws the crops' positions."""
         random = self._random(CROPS, step, stream)
         return self.lengths[random.integers(len(self.lengths))], random
 
@@ -129,17 +125,17 @@ class Planner:
         if self._batch.per_speaker:
             utterances = self._speaker_batch(key, step, stream, self._batch.per_speaker)
         else:
-            utterances = self.usable[dealt(key, turn, self._batch.size, np.array([len(self.usable)]))[0]]
+            utterances = self.usable[assigned(key, turn, self._batch.size, np.array([len(self.usable)]))[0]]
         return self.plan_for(step, utterances, None, stream)
 
     def _speaker_batch(self, key: np.ndarray, step: int, stream: int, each: int) -> np.ndarray:
         """Each pass over the speakers gives every one a turn, and the turns go through its utterances."""
-        hand, total = self._batch.size // each, len(self._present)
-        speakers = self._present[dealt(key, np.array([step - 1]), hand, np.array([total]))[0]]
-        passes, within = divmod(step - 1, -(-total // hand))
-        # Those who fill up a pass's last batch have had their turn, and get utterances from another deal.
-        again = within * hand + np.arange(hand) >= total
-        picks = dealt(mix(key, speakers, again), np.full(hand, passes), each, self._counts[speakers])
+        count, total = self._batch.size // each, len(self._present)
+        speakers = self._present[assigned(key, np.array([step - 1]), count, np.array([total]))[0]]
+        passes, within = divmod(step - 1, -(-total // count))
+        # Speakers who fill up a pass's last batch appear twice in it, so they use a second permutation.
+        again = within * count + np.arange(count) >= total
+        picks = assigned(mix(key, speakers, again), np.full(count, passes), each, self._counts[speakers])
         utterances = self._by_speaker[self._firsts[speakers, None] + picks]
         recordings = np.sort(self._corpus.recordings[utterances], axis=1)
         random = self._random(PARTNERS, step, stream)
@@ -213,7 +209,7 @@ class Planner:
         key = [self._seed, plan.step, slot, REPLACEMENT]
         pool = np.random.default_rng([*key, 0]).permutation(self.utterances_of(self._corpus.labels[planned]))
         originals = self._corpus.originals[pool]
-        # The row's own utterance before a partner's: only that pair is known to the loss as unfair.
+        # Prefer a copy of this row's speech to one of another row's, which the loss would not exclude.
         rank = np.isin(originals, plan.originals).astype(int) * 2 - (originals == plan.originals[slot])
         for attempt, i in enumerate(np.resize(pool[np.argsort(rank, kind="stable")], REPLACEMENTS), 1):
             random = np.random.default_rng([*key, attempt])
@@ -221,7 +217,7 @@ class Planner:
 
 
 def _spread(labels: np.ndarray, group: int) -> np.ndarray:
-    """An order that deals each speaker's rows to different groups, as far as there are groups."""
+    """An order that puts each speaker's rows in as many different groups as possible."""
     _, firsts, inverse = np.unique(labels, return_index=True, return_inverse=True)
     by_speaker = np.argsort(firsts[inverse], kind="stable")
     groups = np.arange(len(labels)) % -(-len(labels) // group)

@@ -5,8 +5,9 @@ import logging
 import numpy as np
 import tensorflow as tf
 
-from mpitrain.data.computed import with_progress
-from mpitrain.data.corpus import NOT_FINITE, Corpus, UnreadableUtterance
+from mpitrain.data.bad import NOT_FINITE
+from mpitrain.data.computed import all_failures, with_progress
+from mpitrain.data.corpus import Corpus, UnreadableUtterance
 from mpitrain.device import gpu, memory
 from mpitrain.job.comm import Comm
 
@@ -14,7 +15,7 @@ log = logging.getLogger(__name__)
 
 AUTO_SHARE = 0.25
 AUTO_BYTES = 2**27
-"""A larger set is streamed: the page cache serves as fast, costs no time at the start, and gives way."""
+"""A larger set is streamed: the page cache is as fast, needs no loading, and can be reclaimed."""
 UPLOAD_FRAMES = 2**16
 
 
@@ -49,34 +50,34 @@ def choose(asked: str, corpus: Corpus, audio_bytes: int, comm: Comm) -> str:
 
 
 class DeviceFrames:
-    """All frames in one variable, with a row of NaN after them. The host keeps what is wrong with them."""
+    """All frames in one variable, then a row of NaN. The host remembers which frames are unusable."""
 
     def __init__(self, corpus: Corpus, comm: Comm) -> None:
         """Collective."""
         self._corpus, self._offsets = corpus, corpus.offsets
-        self._holes: dict[int, np.ndarray] = {}
+        self._non_finite: dict[int, np.ndarray] = {}
         self.nan_row = int(self._offsets[-1])
         self.table = tf.Variable(tf.fill([self.nan_row + 1, corpus.frontend.dim], np.nan), trainable=False)
-        pending, first, unreadable = [], 0, []
+        pending, first, unreadable = [], 0, {}
         for i in with_progress(range(len(corpus)), "Loading"):
             try:
                 values = corpus.unchecked(i)
             except UnreadableUtterance as error:
                 values = np.zeros((corpus.frames[i], corpus.frontend.dim), np.float32)
-                unreadable += [(i, error.problem.reason)] if len(values) else []
+                unreadable |= {i: error.problem.reason} if len(values) else {}
             if not np.isfinite(values).all():
-                self._holes[i] = ~np.isfinite(values).all(axis=1)
+                self._non_finite[i] = ~np.isfinite(values).all(axis=1)
             pending.append(values)
             if (stop := int(self._offsets[i + 1])) - first >= UPLOAD_FRAMES or i == len(corpus) - 1:
                 self.table[first:stop].assign(np.concatenate(pending))
                 pending, first = [], stop
-        self._unreadable = dict(item for part in comm.collect(unreadable) for item in part)
+        self._unreadable = all_failures(unreadable, comm)
 
     def crop(self, i: int, start: int, stop: int) -> np.ndarray:
         """The table's rows for what `Corpus.crop` would give, with its errors."""
         if i in self._unreadable:
             raise self._corpus.unreadable(i, self._unreadable[i])
-        if i in self._holes and self._holes[i][start:stop].any():
+        if i in self._non_finite and self._non_finite[i][start:stop].any():
             raise self._corpus.unreadable(i, NOT_FINITE)
         first = self._offsets.item(i)
         return np.arange(first + start, min(first + stop, self._offsets.item(i + 1)))

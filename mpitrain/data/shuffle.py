@@ -32,13 +32,13 @@ def permuted(keys: np.ndarray, positions: np.ndarray, sizes: int | np.ndarray) -
     return x.astype(np.int64)
 
 
-def dealt(keys: np.ndarray, turns: np.ndarray, hand: int, sizes: np.ndarray) -> np.ndarray:
-    """The `hand` items of range(size) that each turn gets, [len(turns), hand].
+def assigned(keys: np.ndarray, turns: np.ndarray, count: int, sizes: np.ndarray) -> np.ndarray:
+    """The `count` items of range(size) that each turn gets, [len(turns), count].
 
-    ⌈size / hand⌉ turns make a pass, which deals every item in a new order. Its last hand is filled up
-    from its first, so a hand holds no item twice unless it is larger than the size.
+    ⌈size / count⌉ turns make a pass, which goes through every item in a new order. The last turn is filled
+    up from the first, so a turn holds no item twice unless `count` exceeds the size.
     """
-    passes, within = np.divmod(turns, -(-sizes // hand))
-    positions = (within[:, None] * hand + np.arange(hand)) % sizes[:, None]
-    items = permuted(np.repeat(mix(keys, passes), hand), positions.ravel(), np.repeat(sizes, hand))
-    return items.reshape(-1, hand)
+    passes, within = np.divmod(turns, -(-sizes // count))
+    positions = (within[:, None] * count + np.arange(count)) % sizes[:, None]
+    items = permuted(np.repeat(mix(keys, passes), count), positions.ravel(), np.repeat(sizes, count))
+    return items.reshape(-1, count)

@@ -124,7 +124,7 @@ def waveform_to_features(frontend: FrontEnd, waveform: Tensor) -> tuple[Tensor, 
 
 
 def _padding(count: int) -> int:
-    """Frames to add, so that an octave has eight lengths: oneDNN keeps a MiB for each that it has seen."""
+    """Frames to add, so that few different lengths occur: oneDNN caches about a MiB for each length."""
     return -count % max(16, 1 << count.bit_length() >> 4)
 
 

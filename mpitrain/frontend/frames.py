@@ -62,7 +62,7 @@ def _window_means(span: np.ndarray, starts: np.ndarray, size: int) -> np.ndarray
 
 
 def centre(frontend: FrontEnd, segment: np.ndarray) -> np.ndarray:
-    """The last step, for all that the network sees at once: per-crop normalisation, if that is chosen."""
+    """Subtract the segment's mean under `crop` normalisation. It is the last step before the network."""
     if frontend.settings.normalise != "crop" or not len(segment):
         return segment
     return segment - segment.mean(axis=0, dtype=np.float64).astype(np.float32)

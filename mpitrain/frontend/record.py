@@ -11,7 +11,7 @@ from mpitrain.errors import InputError
 FORMAT = 1
 RECORD_NAME = "frontend.json"
 LATER_SETTINGS = {"channel", "kaldi_conf", "normalise", "sliding_frames", "vad"}
-"""Settings that two directories may differ in while their stored features still mean the same."""
+"""Settings that do not affect whether two directories' stored features are compatible."""
 
 
 def spectral_settings(settings: FeaturesConfig) -> dict[str, Any]:

@@ -6,6 +6,7 @@ callers can try again.
 
 import re
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,7 +16,7 @@ from mpitrain.errors import InputError
 from mpitrain.job.activity import activity
 from mpitrain.kaldi.locations import Location, LocationParser, Span, parse_location
 from mpitrain.kaldi.matrices import Header, damaged, read_header, read_rows
-from mpitrain.kaldi.streams import Stream, UnreadableFile, open_file, run_command
+from mpitrain.kaldi.streams import Stream, UnreadableFile, open_file, reading
 from mpitrain.kaldi.tables import StrPath, read_entries, shorten
 from mpitrain.kaldi.writer import ArchiveWriter
 
@@ -41,23 +42,6 @@ _ARCHIVE_START = re.compile(_KEY.pattern + rb"(?:\0B|\s*\[(?:\s|[-+.0-9e]+[\s,\]
 class MatrixInfo(NamedTuple):
     rows: int
     columns: int
-
-
-def _open(location: Location) -> Stream:
-    return run_command(location.path) if location.command else open_file(location.path)
-
-
-class _LastOpened:
-    """Keeps a file open for as long as the entries stay in it."""
-
-    def __init__(self) -> None:
-        self._path = ""
-        self._stream: Stream | None = None
-
-    def __call__(self, location: Location) -> Stream:
-        if self._stream is None or location.path != self._path or location.command:
-            self._stream, self._path = _open(location), location.path
-        return self._stream
 
 
 def _select(location: Location, span: Span | None, size: int, what: str, slack: int = 0) -> tuple[int, int]:
@@ -87,19 +71,19 @@ def _to_float32(values: np.ndarray) -> np.ndarray:
 
 def matrix_info(location: Location) -> MatrixInfo:
     """The shape, with the location's range applied. Of a binary matrix only the header is read."""
-    with _open(location) as stream:
+    with open_file(location.path, location.command) as stream:
         _, top, bottom, left, right = _window(stream, location)
     return MatrixInfo(bottom - top, right - left)
 
 
 def matrix_shapes(locations: Iterable[Location]) -> np.ndarray:
-    """`matrix_info` of many, faster: int32 [n, 2], with -1 where `matrix_info` has an error to tell."""
-    opened = _LastOpened()
+    """`matrix_info` of many, faster: int32 [n, 2], with -1 where `matrix_info` would raise."""
+    opened = lru_cache(1)(open_file)  # Consecutive entries are mostly in one file.
 
     def shape(location: Location) -> tuple[int, int]:
         activity.beat()
         try:
-            _, top, bottom, left, right = _window(opened(location), location)
+            _, top, bottom, left, right = _window(opened(location.path, location.command), location)
         except (InputError, OSError):
             return -1, -1
         return bottom - top, right - left
@@ -109,7 +93,7 @@ def matrix_shapes(locations: Iterable[Location]) -> np.ndarray:
 
 def read_matrix(location: Location, start: int = 0, stop: int | None = None) -> np.ndarray:
     """`matrix[start:stop]` as float32, reading only those rows. They count from the location's range."""
-    with _open(location) as stream:
+    with open_file(location.path, location.command) as stream:
         header, top, bottom, left, right = _window(stream, location)
         rows = range(top, bottom)[start:stop]
         values = read_rows(stream, header, rows.start, rows.stop)[:, left:right]
@@ -131,7 +115,7 @@ def _vector(stream: Stream, header: Header, location: Location) -> np.ndarray:
 
 def read_vector(location: Location) -> np.ndarray:
     """A vector, or a matrix of one row, as float32 [n]."""
-    with _open(location) as stream:
+    with open_file(location.path, location.command) as stream:
         return _vector(stream, read_header(stream, location.offset), location).copy()
 
 
@@ -181,12 +165,12 @@ def _plain_vector(stream: Stream, offset: int, length: int) -> np.ndarray | None
 
 
 def _vectors_of_scp(path: Path, allow_commands: bool) -> Iterator[tuple[int, str, np.ndarray]]:
-    parse, opened = LocationParser(path.parent, allow_commands), _LastOpened()
+    parse, opened = LocationParser(path.parent, allow_commands), lru_cache(1)(open_file)
     length = 0
     for number, key, text in read_entries(path):
         try:
             location = parse(text)
-            stream = opened(location)
+            stream = opened(location.path, location.command)
             ranged = location.rows or location.columns
             if ranged or (vector := _plain_vector(stream, location.offset, length)) is None:
                 vector = _vector(stream, read_header(stream, location.offset), location)
@@ -227,10 +211,7 @@ def _stack(path: StrPath, vectors: Iterator[tuple[int, str, np.ndarray]]) -> tup
 
 def read_vectors(path: StrPath, allow_commands: bool = False) -> tuple[list[str], np.ndarray]:
     """All vectors of an archive or scp file, told apart by content: ids and finite float32 [n, d]."""
-    try:
-        with open_file(path) as stream:
-            if _ARCHIVE_START.match(stream.read(0, 2 * MAX_KEY)):
-                return _stack(path, _vectors_of_archive(stream))
-    except OSError as error:
-        raise UnreadableFile.because(path, error) from None
+    with reading(path), open_file(path) as stream:
+        if _ARCHIVE_START.match(stream.read(0, 2 * MAX_KEY)):
+            return _stack(path, _vectors_of_archive(stream))
     return _stack(path, _vectors_of_scp(Path(path), allow_commands))

@@ -14,12 +14,7 @@ import numpy as np
 
 from mpitrain.errors import InputError
 from mpitrain.job.activity import activity
-from mpitrain.kaldi.locations import (
-    AudioSource,
-    LocationParser,
-    Locations,
-    parse_recording,
-)
+from mpitrain.kaldi.locations import AudioSource, LocationParser, Locations, parse_recording
 from mpitrain.kaldi.tables import StrPath, lone_field, one_spelling, read_lines, repeated, shorten, spellings
 
 TABLES = (
@@ -32,7 +27,7 @@ TABLES = (
     "utt2uniq",
     "utt2session",
 )
-"""The files that decide what a data directory means."""
+"""The files of a data directory that mpitrain reads."""
 
 _QUOTED_ID = re.compile(r'"[^"]*"\s')
 
@@ -64,14 +59,13 @@ class DataDir:
     def __init__(
         self, path: StrPath, allow_commands: bool, need_speakers: bool, legacy: bool = False
     ) -> None:
-        """`legacy`: as in AudioSource, and two spellings of a speaker or session are two."""
+        """`legacy`: see AudioSource. It also keeps a name's Unicode forms apart, as version 0.1.0 did."""
         self.path = folder = Path(path)
         self.problems = Problems()
         self.files = _find_tables(folder)
         """The tables that are present."""
         self._allow_commands, self._legacy = allow_commands, legacy
         self._names = names = {file.name for file in self.files}
-        self.has_audio = "wav.scp" in names
         self._audio_table = "segments" if "segments" in names else "wav.scp"
         self._content = "feats.scp" if "feats.scp" in names else self._audio_table
         self._listing = "utt2spk" if "utt2spk" in names else self._content
@@ -114,7 +108,7 @@ class DataDir:
         return [self.ids[i] for i, line in enumerate(self._lines.get(table, ())) if not line]
 
     def audio(self, i: int) -> AudioSource:
-        """Beside features the audio tables are read on first use, so stale ones do no harm until then."""
+        """With feats.scp, the audio tables are read on first use, so stale ones do no harm until then."""
         if self._recordings is None:
             self.read_audio_tables()
             self.problems.raise_first(self.path)
@@ -161,9 +155,10 @@ class DataDir:
         return [labels[row] for row in kept] if table == "utt2spk" else None
 
     def _rows(self, table: str, *, gaps: bool, extras: bool) -> Iterator[tuple[int, int, str]]:
-        """Utterance number, line number and value. `gaps`: some may be absent; `extras`: others present.
+        """Utterance number, line number and value.
 
-        Both at once are never accepted: that is what misspelt ids look like.
+        `gaps` lets the table omit utterances, and `extras` lets it hold unknown ids. A table that does
+        both is refused, since its ids are probably misspelt.
         """
         ids, lines = self.ids, array("i", bytes(4 * len(self.ids)))
         index: dict[str, int] = {}
@@ -206,7 +201,7 @@ class DataDir:
     def _read_locations(self, table: str, *, extras: bool) -> Locations | None:
         if table not in self._names:
             return None
-        column = Locations(len(self))
+        column = Locations.empty(len(self))
         self._fill(table, column, LocationParser(self.path, self._allow_commands), extras=extras)
         return column
 
@@ -232,7 +227,7 @@ class DataDir:
         """Returns the name of the table that lists the utterances' audio."""
         if self._recordings is not None:
             return self._audio_table
-        if not self.has_audio:
+        if "wav.scp" not in self._names:
             raise InputError(f"{self.path}: there is no wav.scp, and this needs the audio. Add one.")
         audio: list[str | Segment] = [""] * len(self)
         recordings: dict[str, str] = {}
@@ -257,7 +252,7 @@ class DataDir:
         return text
 
     def _read_recordings(self) -> dict[str, str]:
-        """wav.scp beside segments. A recording with a problem gets an empty entry."""
+        """The wav.scp of a directory with segments. A recording with a problem gets an empty entry."""
         recordings: dict[str, str] = {}
         lines: dict[str, int] = {}
         for number, text in _table_lines(self.path / "wav.scp"):
@@ -275,7 +270,7 @@ class DataDir:
 
 
 def _table_lines(path: Path, may_be_empty: bool = False) -> Iterator[tuple[int, str]]:
-    """An empty table and a spreadsheet's quotes are named as such, and not as so many missing ids."""
+    """Reports an empty table, or a spreadsheet's quotes, as one problem and not as many missing ids."""
     lines = read_lines(path)
     if first := next(lines, None):
         if _QUOTED_ID.match(first[1]):

@@ -2,8 +2,8 @@
 
 import os
 import re
-from collections.abc import Iterator
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -51,7 +51,7 @@ class AudioSource(NamedTuple):
     offset: int = 0
     """Where the audio starts, in an archive."""
     legacy: bool = False
-    """Read as version 0.1.0 did, for a run that it began: what libsndfile knows, only libsndfile decodes."""
+    """For a run that version 0.1.0 began: decode as it did, with libsndfile for every format that it knows."""
 
     @property
     def entry(self) -> str:
@@ -62,7 +62,7 @@ class AudioSource(NamedTuple):
 
 
 def find_file(text: str, base_dir: StrPath) -> str:
-    """Look from the current directory, then from `base_dir`. A path that leads nowhere stays as it is."""
+    """Look from the current directory, then from `base_dir`. A path that is not found stays as it is."""
     if text.startswith("/") and text.isascii():
         return text
     unquoted = text[1:-1] if len(text) > 2 and text[0] == text[-1] and text[0] in "\"'" else text
@@ -137,40 +137,40 @@ def parse_recording(text: str, base_dir: StrPath, allow_commands: bool = False) 
     return AudioSource(find_file(path, base_dir), offset=offset)
 
 
+@dataclass
 class Locations:
-    """A column of locations in 12 bytes each, or 28 with ranges."""
+    """A column of locations in 12 bytes each, or 28 with ranges. The corpus index maps it into memory."""
 
-    def __init__(self, count: int) -> None:
-        self.files: list[tuple[str, bool]] = []
-        """Each distinct path, and whether it is a command."""
-        self.file_numbers = np.full(count, -1, np.int32)
-        self.offsets = np.zeros(count, np.int64)
-        self.ranges: np.ndarray | None = None
-        """[count, 4]: first and last row, first and last column; -1 where all are meant."""
-        self._numbers: dict[tuple[str, bool], int] = {}
+    file_numbers: np.ndarray
+    offsets: np.ndarray
+    paths: Any = field(default_factory=list)
+    """A sequence with the path of each file number."""
+    commands: Any = field(default_factory=list)
+    """A sequence that says which of the paths are commands."""
+    ranges: np.ndarray | None = None
+    """[count, 4]: first and last row, first and last column; -1 where all are meant."""
+    _numbers: dict[tuple[str, bool], int] = field(default_factory=dict)
+
+    @classmethod
+    def empty(cls, count: int) -> Self:
+        return cls(np.full(count, -1, np.int32), np.zeros(count, np.int64))
 
     def __len__(self) -> int:
         return len(self.offsets)
 
     def __setitem__(self, i: int, location: Location) -> None:
         path, self.offsets[i], rows, columns, command = location
-        if (number := self._numbers.get((path, command))) is None:
-            number = self._numbers[path, command] = len(self.files)
-            self.files.append((path, command))
-        self.file_numbers[i] = number
+        self.file_numbers[i] = number = self._numbers.setdefault((path, command), len(self.paths))
+        if number == len(self.paths):
+            self.paths.append(path)
+            self.commands.append(command)
         if rows or columns:
             if self.ranges is None:
                 self.ranges = np.full((len(self), 4), -1, np.int32)
             self.ranges[i] = (rows or (-1, -1)) + (columns or (-1, -1))
 
     def __getitem__(self, i: int) -> Location:
-        path, command = self.files[self.file_numbers[i]]
-        if self.ranges is None:
-            return Location(path, self.offsets.item(i), None, None, command)
-        first_row, last_row, first_column, last_column = self.ranges[i].tolist()
-        rows = (first_row, last_row) if first_row >= 0 else None
-        columns = (first_column, last_column) if first_column >= 0 else None
-        return Location(path, self.offsets.item(i), rows, columns, command)
-
-    def __iter__(self) -> Iterator[Location]:
-        return map(self.__getitem__, range(len(self)))
+        top, bottom, left, right = (-1,) * 4 if self.ranges is None else self.ranges[i].tolist()
+        rows, columns = (top, bottom) if top >= 0 else None, (left, right) if left >= 0 else None
+        number = self.file_numbers.item(i)
+        return Location(self.paths[number], self.offsets.item(i), rows, columns, bool(self.commands[number]))

@@ -149,10 +149,10 @@ _RAMP = np.arange(129, dtype=np.float32)
 
 
 def _read_by_column(stream: Stream, header: Header, start: int, stop: int) -> np.ndarray:
-    """`CM`: a byte is a point on the broken line through its column's quantiles, at 0, 64, 192 and 255."""
+    """`CM`: a byte is interpolated between its column's quantiles, which are at 0, 64, 192 and 255."""
     rows, columns, count = header.rows, header.columns, stop - start
     first = header.body + 8 * columns + start
-    # Below a few pages a column, one long read is quicker than a short one for each.
+    # Unless that skips several pages per column, one long read beats a short one for each column.
     if rows - count < 8192:
         data, stride = stream.read(first, (columns - 1) * rows + count), rows
     else:

@@ -9,7 +9,7 @@ import numpy as np
 from mpitrain.errors import InputError
 from mpitrain.files import write_atomically
 from mpitrain.kaldi.matrices import parse_binary_header, read_header, read_rows
-from mpitrain.kaldi.streams import Stream, UnreadableFile, open_file
+from mpitrain.kaldi.streams import Stream, open_file, reading
 from mpitrain.kaldi.tables import StrPath
 
 _OPENING = re.compile(rb"(\0B)?<Plda> ")
@@ -34,11 +34,8 @@ def _read_parts(stream: Stream) -> list[np.ndarray]:
 
 def read_plda(path: StrPath) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The mean [d], transform [k, d] and psi [k] of a binary or text model, in float64."""
-    try:
-        with open_file(path) as stream:
-            mean, transform, psi = _read_parts(stream)
-    except OSError as error:
-        raise UnreadableFile.because(path, error) from None
+    with reading(path), open_file(path) as stream:
+        mean, transform, psi = _read_parts(stream)
     if not transform.size or mean.shape != (1, transform.shape[1]) or psi.shape != (1, len(transform)):
         raise InputError(
             f"{path}: a mean of {mean.size}, a transform of {len(transform)} × {transform.shape[1]} and a "

@@ -7,6 +7,8 @@ import signal
 import stat
 import subprocess
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from mpitrain.errors import InputError
 from mpitrain.kaldi.tables import StrPath, shorten
@@ -17,7 +19,7 @@ _STOPPED = {status for n in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1) for 
 
 
 class UnreadableFile(InputError, OSError):
-    """An I/O error, worded for users. It may pass, so callers can catch it as OSError and try again."""
+    """An I/O error, worded for users. It may be temporary, so callers can catch OSError and retry."""
 
     @classmethod
     def because(cls, name: object, error: OSError) -> "UnreadableFile":
@@ -63,9 +65,20 @@ class Stream:
         self.close()
 
 
-def open_file(path: StrPath) -> Stream:
-    """Descriptors are not kept between reads: a file that was removed must be missing for every rank."""
+@contextmanager
+def reading(name: object) -> Iterator[None]:
+    """Word an I/O error in the block for users."""
+    try:
+        yield
+    except OSError as error:
+        raise UnreadableFile.because(name, error) from None
+
+
+def open_file(path: StrPath, command: bool = False) -> Stream:
+    """The file, or a command's output. Nothing is cached, so a removed file is missing for every rank."""
     name = os.fspath(path)
+    if command:
+        return run_command(name)
     # Without O_NONBLOCK, opening a named pipe would wait for ever.
     stream = Stream(os.open(name, os.O_RDONLY | os.O_NONBLOCK), name)
     if not stream.is_file:
@@ -84,9 +97,9 @@ def in_memory(content: bytes, name: str) -> Stream:
 def run_command(command: str, tries: int = 3) -> Stream:
     """Run a `… |` entry from the current directory, and keep its output in a temporary file.
 
-    A failure in any stage of its pipeline counts, but a request that the job stop is no fault of the data.
-    mpirun and Ctrl-C signal a process group, so the command has its own. A scheduler may signal every
-    process of the job, so a command that such a signal ended is run again.
+    It fails if any stage of its pipeline does. A signal that asks the job to stop must not count as bad
+    data: mpirun and Ctrl-C signal a process group, so the command runs in its own, and if a scheduler's
+    signal still ends it, it is run again.
     """
     shell = ["bash", "-o", "pipefail"] if shutil.which("bash") else ["/bin/sh"]
     words, name = [*shell, "-c", "--", command], f"the command {shorten(command, 200)}"
@@ -107,10 +120,10 @@ def run_command(command: str, tries: int = 3) -> Stream:
         # The shell reports SIGPIPE when a later stage, such as `head`, needed no more input.
         if process.returncode not in (0, 128 + signal.SIGPIPE):
             errors.seek(max(0, errors.seek(0, os.SEEK_END) - 1000))
-            last_words = errors.read().decode(errors="replace").strip().rpartition("\n")[2]
-            said = f", saying {shorten(last_words, 200)}" if last_words else ""
+            last_line = errors.read().decode(errors="replace").strip().rpartition("\n")[2]
+            said = f", saying {shorten(last_line, 200)}" if last_line else ""
             raise InputError(
-                f"{name}: ended with exit status {process.returncode}{said}. Mend it or remove the entry."
+                f"{name}: ended with exit status {process.returncode}{said}. Fix it or remove the entry."
             )
         output.flush()
         return Stream(os.dup(output.fileno()), name)

@@ -38,7 +38,7 @@ def _kaldi_io() -> ModuleType:
 
 
 class ArchiveWriter:
-    """Writes float32 matrices and vectors. The files appear, whole, when the `with` block ends well.
+    """Writes float32 matrices and vectors. The files appear, whole, when the `with` block succeeds.
 
     The scp file calls the archive `name`, by default its absolute path.
     """
@@ -70,7 +70,7 @@ class ArchiveWriter:
 
     def write(self, key: str, array: np.ndarray) -> Location:
         location, array = self._begin(key), np.asarray(array, np.float32)
-        file = SimpleNamespace(mode="wb", write=self._ark.write)  # kaldi-io insists on this very mode.
+        file = SimpleNamespace(mode="wb", write=self._ark.write)  # kaldi-io insists on this exact mode.
         if array.ndim == 1:
             _kaldi_io().write_vec_flt(file, array)
         else:

@@ -14,7 +14,6 @@ import numpy as np
 from mpitrain import __version__
 from mpitrain.config.schema import Config
 from mpitrain.data.bad import Retries
-from mpitrain.data.columns import StoredLocations
 from mpitrain.data.corpus import Corpus
 from mpitrain.errors import InputError
 from mpitrain.job.activity import activity
@@ -82,10 +81,10 @@ def require_same_features(comm: Comm, corpus: Corpus) -> None:
     """Each rank opens the archives for itself, and a host's own copy may be stale or absent."""
     if comm.size == 1:
         return
-    stored, retries, facts = StoredLocations(corpus.index, "feats"), Retries(wait_for_missing=False), {}
+    retries, facts = Retries(wait_for_missing=False), {}
     usable = np.flatnonzero(corpus.frames)
     for i in usable[:: len(usable) // SAMPLED_UTTERANCES + 1].tolist():
-        if (location := stored[i]).command:
+        if (location := corpus.feats[i]).command:
             continue  # It may dither, and so never give the same values twice.
         try:
             values = retries(location.path, partial(read_matrix, location, 0, SAMPLED_FRAMES))

@@ -220,3 +220,16 @@ def test_a_command_that_a_stop_signal_ended_is_run_again(saved, tmp_path, name):
 def test_resampling_keeps_a_tone_and_removes_what_would_alias():
     mixed = tone(44100) + tone(44100, hertz=9000)
     assert_allclose(resample(mixed, 44100, 16000)[500:-500], tone(16000)[500:-500], atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("form", "endian"), [("AIFF", "FILE"), ("AU", "FILE"), ("W64", "FILE"), ("RF64", "FILE"), ("WAV", "BIG")]
+)
+def test_a_header_that_states_the_length_shows_truncation(tmp_path, form, endian):
+    path = tmp_path / "a"
+    soundfile.write(path, np.full(9000, 0.5), 16000, "PCM_16", endian, form)
+    assert len(read_audio(path, 16000)) == 9000
+    path.write_bytes(path.read_bytes()[:-6000])
+    with pytest.raises(InputError, match="a: the file is truncated"):
+        read_audio(path, 16000)
+    assert len(read_audio(AudioSource(str(path), legacy=True), 16000)) == 6000

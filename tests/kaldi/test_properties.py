@@ -90,7 +90,7 @@ def test_how_a_table_is_saved_does_not_matter(folder, table, encoding, newline, 
     st.lists(st.builds(Location, words.map("/{} x".format), st.integers(0, 2**50), spans, spans), max_size=4)
 )
 def test_a_location_survives_its_scp_entry_and_its_column(locations):
-    column = Locations(len(locations))
+    column = Locations.empty(len(locations))
     for i, location in enumerate(locations):
         column[i] = archive.parse_location(str(location._replace(command=False)))
     assert list(column) == [location._replace(command=False) for location in locations]

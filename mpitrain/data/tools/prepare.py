@@ -38,22 +38,22 @@ class Prepared:
 
 
 class _Names:
-    """Gives different things different ids, even where their cleaned names are equal."""
+    """Gives different paths different ids, even where their cleaned names are equal."""
 
     def __init__(self) -> None:
         self._ids: dict[Parts, str] = {}
         self._taken: set[str] = set()
 
-    def __call__(self, thing: Parts, wish: str) -> str:
-        if thing not in self._ids:
-            name = wish = _NOT_IN_IDS.sub("_", unicodedata.normalize("NFC", wish))
+    def __call__(self, path: Parts, wanted: str) -> str:
+        if path not in self._ids:
+            name = wanted = _NOT_IN_IDS.sub("_", unicodedata.normalize("NFC", wanted))
             count = 1
             while name in self._taken:
                 count += 1
-                name = f"{wish}_{count}"
+                name = f"{wanted}_{count}"
             self._taken.add(name)
-            self._ids[thing] = name
-        return self._ids[thing]
+            self._ids[path] = name
+        return self._ids[path]
 
     def __len__(self) -> int:
         return len(self._ids)

@@ -1,4 +1,4 @@
-"""Cutting a data directory into train, dev and held-out speakers, with nothing shared that would flatter."""
+"""Cutting a data directory into train, dev and held-out speakers, with no overlap to inflate results."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -63,9 +63,9 @@ def _label(speakers: np.ndarray, originals: np.ndarray, sessions: np.ndarray) ->
 
 
 def _choose_dev(labels: _Labels, own: np.ndarray, wanted: int, rng: np.random.Generator) -> np.ndarray:
-    """One person's smallest units, until they hold `wanted` originals; at least half stay, and two.
+    """One person's smallest units, until they hold `wanted` originals. Half, and at least two, remain.
 
-    Up to a tenth of the person's data is spent on having `wanted` different units, for dev pairs that cross.
+    Up to a tenth of the person's data may go to reaching `wanted` units, so that dev pairs cross sessions.
     """
     distinct = own[np.unique(labels.originals[own], return_index=True)[1]]
     units, sizes = np.unique(labels.units[distinct], return_counts=True)

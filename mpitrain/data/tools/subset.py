@@ -15,8 +15,8 @@ _BY_SPEAKER = ("spk2*", "cmvn.scp")
 _COPIED = (RECORD_NAME, "frame_shift", "conf")
 
 
-def _respeller(table: Path) -> Callable[[str], str]:
-    """A relative path would lead nowhere from the new folder. Commands are copied, and never run."""
+def _path_rewriter(table: Path) -> Callable[[str], str]:
+    """Makes an entry's path absolute, to be valid in the new folder. Commands are copied, never run."""
     if table.name == "wav.scp":
         return lambda text: parse_recording(text, table.parent, allow_commands=True).entry
     if table.suffix == ".scp":
@@ -26,12 +26,12 @@ def _respeller(table: Path) -> Callable[[str], str]:
 
 
 def _rows(table: Path, keys: Collection[str]) -> Iterator[tuple[str, str]]:
-    respell = _respeller(table)
+    rewrite = _path_rewriter(table)
     for number, text in read_lines(table):
         name, *rest = text.split(None, 1)
         if key := next((form for form in spellings(name) if form in keys), None):
             try:
-                yield key, respell("".join(rest))
+                yield key, rewrite("".join(rest))
             except InputError as error:
                 raise InputError(f"{table}:{number}: {error}") from None
 

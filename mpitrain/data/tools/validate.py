@@ -129,12 +129,12 @@ def _check_utterances(data: DataDir, audio_table: str | None) -> Iterator[_Findi
         return [_check_utterance(data, i, audio_table) for i in range(len(data))[first : first + _RUN]]
 
     threads = min(8, os.cpu_count() or 1) if audio_table else 1
-    stride, spoke = 4 * threads * _RUN, time.monotonic()
+    stride, logged = 4 * threads * _RUN, time.monotonic()
     with ThreadPoolExecutor(threads) as pool:
         for start in range(0, len(data), stride):
-            if time.monotonic() - spoke > 10:
+            if time.monotonic() - logged > 10:
                 log.info("checked %s of %s utterances", f"{start:,}", f"{len(data):,}")
-                spoke = time.monotonic()
+                logged = time.monotonic()
             for run in pool.map(check_run, range(start, start + stride, _RUN)):
                 yield from run
 
@@ -203,7 +203,7 @@ def _some(names: list[str]) -> str:
 
 
 def _table_problems(data: DataDir) -> list[str]:
-    """One flag mends all refused commands, so they are one problem."""
+    """One flag fixes all refused commands, so they are one problem."""
     refused = [message for message in data.problems.messages if message.endswith(COMMANDS_REFUSED)]
     others = [message for message in data.problems.messages if not message.endswith(COMMANDS_REFUSED)]
     more = f" So are {len(refused) - 1:,} more." if len(refused) > 1 else ""
@@ -238,8 +238,8 @@ def validate(path: Path, *, allow_commands: bool = False, audio: bool = False) -
     for table in "utt2uniq", "utt2session":
         if absent := data.absent_from(table):
             report.warnings.append(f"not in {table}, so taken to stand alone: {_some(absent)}")
-    if lonely := [speaker for speaker, count in counts.items() if count == 1]:
-        report.warnings.append(f"speakers with one utterance, who give no target pair: {_some(lonely)}")
+    if single := [speaker for speaker, count in counts.items() if count == 1]:
+        report.warnings.append(f"speakers with one utterance, who give no target pair: {_some(single)}")
     if len(rates) > 1:
         listed = ", ".join(f"{count:,} at {rate} Hz" for rate, count in rates.most_common())
         report.warnings.append(f"mixed sample rates, which are resampled: {listed}")
