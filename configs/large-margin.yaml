@@ -1,4 +1,4 @@
-# A short second stage after any VoxCeleb recipe: longer crops, a wider margin and a low rate.
+# A short second stage after any VoxCeleb recipe: longer crops, a wider margin and a low learning rate.
 # The network and the front end are those of train.init. It has not been run at this scale.
 run_dir: runs/voxceleb-large-margin
 data:
@@ -22,8 +22,8 @@ optim:
   lr: 0.007732
   final_lr: 0.001933
   weight_decay: 1.035e-5
-  lr_scale: {dplda: 0.103} # The pair loss is not divided by ln(classes), so its head stays at 0.0008.
-  clip: 1 # A norm of 9.665 on plain cross-entropy.
+  lr_scale: {dplda: 0.103} # The pair loss is not divided by ln(classes), so its head keeps the rate 0.0008.
+  clip: 1 # Equals a gradient norm of 9.665 on plain cross-entropy.
   warmup: 0.2
   schedule: exponential
 train:

@@ -1,9 +1,9 @@
-# For a few hours of speech from about a hundred speakers. docs/accuracy.md has what each part adds.
+# For a few hours of speech from about a hundred speakers. docs/accuracy.md shows what each part adds.
 run_dir: runs/small-corpus
 data:
   train: data/train
 features:
-  # Keeps each utterance's long-term spectrum, which tells of the voice but also of the microphone and the
+  # Keeps each utterance's long-term spectrum, which reflects the voice but also the microphone and the
   # room. If speakers will be recognised on other devices than they enrol on, compare with `crop`.
   normalise: global
 augment:

@@ -1,5 +1,5 @@
-# VoxCeleb2 after WeSpeaker's recipe, with the DPLDA head added. It has not been run at this scale, so the
-# rates are a starting point. docs/voxceleb.md makes the data directories and lists the differences.
+# WeSpeaker's VoxCeleb2 recipe, with the DPLDA head added. It has not been run at this scale, so the
+# learning rates are a starting point. See docs/voxceleb.md for the data and the differences.
 run_dir: runs/voxceleb-xvector
 data:
   train: data/train
@@ -27,8 +27,8 @@ optim:
   lr: 8.709
   final_lr: 0.004354
   weight_decay: 9.186e-6
-  lr_scale: {dplda: 0.092} # The pair loss is not divided by ln(classes), so its head stays at 0.8.
-  clip: 1 # A norm of 10.89 on plain cross-entropy.
+  lr_scale: {dplda: 0.092} # The pair loss is not divided by ln(classes), so its head keeps the rate 0.8.
+  clip: 1 # Equals a gradient norm of 10.89 on plain cross-entropy.
   schedule: exponential
 train:
   epochs: 150
