@@ -71,7 +71,7 @@ class BadList:
     def __init__(self, run_dir: str | Path, corpus: Sized, max_share: float) -> None:
         self._path = Path(run_dir) / LIST_NAME
         self._total, self._max_share = len(corpus), max_share
-        # Only utterances met since this start count towards the limit, so a run can resume once its data is fixed.
+        # Only those met since this start count towards the limit, so a run resumes once its data is fixed.
         self._met: set[str] = set()
         self._damaged: dict[str, str] = {}
         earlier = self._path.read_text("utf-8", "replace") if self._path.exists() else ""

@@ -51,7 +51,7 @@ class AudioSource(NamedTuple):
     offset: int = 0
     """Where the audio starts, in an archive."""
     legacy: bool = False
-    """For a run that version 0.1.0 began: decode as it did, with libsndfile for every format that it knows."""
+    """For a run begun by version 0.1.0: decode as it did, with libsndfile wherever that is possible."""
 
     @property
     def entry(self) -> str:
