@@ -191,6 +191,10 @@ class OptimConfig(Section):
     lr_scale: LrScale = LrScale()
     """Multiplies the rate of each group. 0 freezes the group, with its batch-norm statistics."""
 
+    @property
+    def frozen(self) -> frozenset[str]:
+        return frozenset(group for group, scale in self.lr_scale if not scale)
+
 
 class TrainConfig(Section):
     steps: NonNegativeInt | None = None
@@ -217,6 +221,8 @@ class TrainConfig(Section):
     """Also write the metrics as TensorBoard scalars."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     """The number type of the layers before pooling. auto: bfloat16 where the hardware has it."""
+    kernels: Literal["auto", "cpu", "xla"] = "auto"
+    """cpu: convolutions tuned for CPUs. xla: plain ones, each pass compiled whole. auto: xla on a GPU."""
     init: PathText | None = None
     """A run directory or model folder to start from."""
     time_limit: PositiveFloat | None = None

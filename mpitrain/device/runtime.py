@@ -124,3 +124,17 @@ def has_fast_bfloat16() -> bool:
         details = tf.config.experimental.get_device_details(gpus[0])
         return bool(details.get("compute_capability", (0, 0)) >= (8, 0))
     return processor.multiplies_bfloat16()
+
+
+def choose_kernels(setting: str, is_custom: bool) -> str:
+    """`cpu` or `xla`, for a value of train.kernels."""
+    import tensorflow as tf
+
+    if setting == "auto":
+        setting = "xla" if tf.config.get_visible_devices("GPU") else "cpu"
+    if setting == "xla" and is_custom:
+        log.info(
+            "The xla kernels serve only the built-in networks: this one runs as a plain TensorFlow graph."
+        )
+        return "cpu"
+    return setting

@@ -4,7 +4,6 @@ import importlib
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-import numpy as np
 import tensorflow as tf
 from tensorflow import Tensor
 
@@ -12,7 +11,7 @@ from mpitrain.config.schema import LossConfig
 from mpitrain.data.plan import Plan
 from mpitrain.heads.head import Block, Head
 from mpitrain.heads.piggyback import BaseVectors, Piggyback
-from mpitrain.optim.parameters import Layout
+from mpitrain.optim.flat import FlatLayout
 
 LOSS_NAMES = ["loss", *(f"loss_{name}" for name in sorted(LossConfig.model_fields))]
 """Every line of metrics has all of these, with None for a head that is not in use."""
@@ -38,33 +37,29 @@ def make_heads(
 
 
 class LossGradients(NamedTuple):
-    losses: np.ndarray
+    losses: Tensor
     """In the order of `Objective.names`."""
-    embeddings: np.ndarray
-    heads: np.ndarray
+    embeddings: Tensor
+    heads: Tensor
 
 
 class Objective:
-    def __init__(self, heads: Sequence[Head]) -> None:
+    def __init__(self, heads: Sequence[Head], kernels: str = "cpu") -> None:
         self.heads = heads
-        self.layout = Layout(slot for head in heads for slot in head.slots())
+        self.layout = FlatLayout(slot for head in heads for slot in head.slots())
         self.names = ["loss", *(f"loss_{head.name}" for head in heads)]
-        self._compiled = tf.function(self._trace, autograph=False, reduce_retracing=True)
+        self.program = tf.function(self._trace, autograph=False, jit_compile=kernels == "xla")
 
     def gradients(
-        self, heads: np.ndarray, embeddings: np.ndarray, plan: Plan, rows: range, margin: float
+        self, vector: Tensor, embeddings: Tensor, plan: Plan, rows: range, margin: float
     ) -> LossGradients:
-        """The share of `rows` in the loss, given the embeddings of the whole batch."""
+        """The share of `rows` in the loss, given the heads' vector and the embeddings of the whole batch."""
         inputs = {name: x for head in self.heads for name, x in head.inputs(plan, rows).items()}
-        weights = tf.nest.map_structure(tf.constant, self.layout.unpack(heads))
-        losses, dembeddings, dheads = self._compiled(
-            weights, Block.of(embeddings, plan, rows, margin, inputs)
-        )
-        return LossGradients(losses.numpy(), dembeddings.numpy(), self.layout.pack(dheads))
+        return self.program(tf.convert_to_tensor(vector), Block.of(embeddings, plan, rows, margin, inputs))
 
-    def _trace(self, weights: dict[str, Tensor], block: Block) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+    def _trace(self, vector: Tensor, block: Block) -> LossGradients:
+        weights, share = self.layout.split(vector), block.rows.shape[0] / block.labels.shape[0]
         trained = {slot.name: weights[slot.name] for slot in self.layout.slots if slot.kind == "trained"}
-        share = tf.cast(tf.size(block.rows) / tf.size(block.labels), tf.float32)
         with tf.GradientTape() as tape:
             tape.watch([trained, block.embeddings])
             losses = [head.loss(weights, block) for head in self.heads]
@@ -75,4 +70,4 @@ class Objective:
         dtrained, dembeddings = tape.gradient(total, [trained, block.embeddings])
         observed = {name: share * x for loss in losses for name, x in loss.statistics.items()}
         values = tf.stack([total, *(loss.value for loss in losses)])
-        return values, tf.convert_to_tensor(dembeddings), dtrained | observed
+        return LossGradients(values, tf.convert_to_tensor(dembeddings), self.layout.join(dtrained | observed))

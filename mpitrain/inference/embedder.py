@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from mpitrain.errors import InputError
 from mpitrain.job.activity import activity
+from mpitrain.models.convolution import convolve
 from mpitrain.models.cpu.convolution import for_inference
 from mpitrain.models.layers import Layers
 
@@ -23,6 +24,8 @@ CHUNK_FRAMES = 10_000
 CPU_BATCH_FRAMES, GPU_BATCH_FRAMES = 2_000, 30_000
 LENGTH_BITS = 4
 """Lengths are padded to this many significant bits: by 4% on average, and by an eighth at most."""
+XLA_LENGTH_BITS, XLA_MIN_FRAMES, XLA_ROWS = 2, 256, (4, 16, 64)
+"""XLA compiles for each shape, so it gets two lengths in each octave, and a few numbers of rows."""
 
 Read = Callable[[int, int, int], np.ndarray]
 """(item, first frame, end frame) → features [end − first, bins]"""
@@ -43,8 +46,8 @@ def _chunks(lengths: Sequence[int]) -> Iterator[Chunk]:
 
 
 class Embedder:
-    def __init__(self, network: Network, weights: Mapping[str, np.ndarray]) -> None:
-        self.network = network
+    def __init__(self, network: Network, weights: Mapping[str, np.ndarray], kernels: str = "cpu") -> None:
+        self.network, self._xla = network, kernels == "xla"
         names = [slot.name for slot in network.layout.slots]
         self._weights = {name: tf.Variable(weights[name], trainable=False) for name in names}
         self._batch_frames = GPU_BATCH_FRAMES if tf.config.get_visible_devices("GPU") else CPU_BATCH_FRAMES
@@ -73,34 +76,40 @@ class Embedder:
 
     def _padded(self, frames: int) -> int:
         """oneDNN prepares its kernels again for each new shape, so few lengths are used."""
-        frames = max(frames, self.network.context)
-        step = 2 ** max(frames.bit_length() - LENGTH_BITS, 0) if self.network.masks else 1
+        frames = max(frames, self.network.context, self._xla * XLA_MIN_FRAMES)
+        bits = XLA_LENGTH_BITS if self._xla else LENGTH_BITS
+        step = 2 ** max(frames.bit_length() - bits, 0) if self.network.masks else 1
         return -(-frames // step) * step
+
+    def _most_rows(self, length: int) -> int:
+        rows = max(self._batch_frames // length, 1)
+        return min(rows, XLA_ROWS[-1]) if self._xla else rows
 
     def _batches(self, longest_first: list[Chunk]) -> Iterator[list[Chunk]]:
         for length, alike in groupby(longest_first, lambda chunk: self._padded(chunk.frames)):
-            while batch := list(islice(alike, max(self._batch_frames // length, 1))):
+            while batch := list(islice(alike, self._most_rows(length))):
                 yield batch
 
     def _run(self, matrices: list[np.ndarray]) -> np.ndarray:
         """A matrix shorter than the network's context is repeated to that length."""
-        lengths = np.array([max(len(matrix), self.network.context) for matrix in matrices], np.int32)
-        bins = self.network.bins
-        features = np.zeros((len(matrices), self._padded(int(lengths.max())), bins), np.float32)
-        for row, matrix, length in zip(features, matrices, lengths, strict=True):
-            row[:length] = matrix if len(matrix) == length else np.resize(matrix, (length, bins))
+        rows, bins, frames = len(matrices), self.network.bins, self._padded(max(map(len, matrices)))
+        if self._xla:
+            rows = min(next(size for size in XLA_ROWS if size >= rows), self._most_rows(frames))
+        features, lengths = np.zeros((rows, frames, bins), np.float32), np.full(rows, frames, np.int32)
+        for row, matrix in enumerate(matrices):
+            lengths[row] = length = max(len(matrix), self.network.context)
+            features[row, :length] = matrix if len(matrix) == length else np.resize(matrix, (length, bins))
         with activity.long_job():
-            return self._graph(tf.constant(features), tf.constant(lengths)).numpy()
+            return self._graph(tf.constant(features), tf.constant(lengths)).numpy()[: len(matrices)]
 
     @cached_property
     def _graph(self) -> Callable[..., tf.Tensor]:
         def embed(features: tf.Tensor, lengths: tf.Tensor) -> tf.Tensor:
             weights = {name: variable.value() for name, variable in self._weights.items()}
-            layers = Layers(weights, lengths if self.network.masks else None, for_inference)
-            return self.network.apply(layers, features)
+            product = convolve if self._xla else for_inference
+            return self.network.apply(
+                Layers(weights, lengths if self.network.masks else None, product), features
+            )
 
-        signature = (
-            tf.TensorSpec([None, None, self.network.bins], tf.float32),
-            tf.TensorSpec([None], tf.int32),
-        )
-        return tf.function(embed, autograph=False).get_concrete_function(*signature)
+        signature = tf.TensorSpec([None, None, self.network.bins]), tf.TensorSpec([None], tf.int32)
+        return tf.function(embed, autograph=False, jit_compile=self._xla).get_concrete_function(*signature)

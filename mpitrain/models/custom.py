@@ -159,7 +159,7 @@ class KerasDefinition:
             if id(variable) in self._slots:
                 values.append((variable, layers.weight(self._slots[id(variable)])))
             elif isinstance(layers, TrainingLayers) and variable.name == "seed_generator_state":
-                values.append((variable, tf.cast([layers.key + number, 0], variable.dtype)))
+                values.append((variable, tf.cast([tf.add(layers.key, number), 0], variable.dtype)))
         reset = _current.set(_Call(layers))
         try:
             with _Scope(values, layers, self._slots) as scope:

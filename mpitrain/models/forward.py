@@ -1,6 +1,7 @@
 """The training pass of a network, cut at the embeddings: forward now, backward when their gradient comes."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -8,18 +9,14 @@ import tensorflow as tf
 from tensorflow import Tensor
 
 from mpitrain.models.batch_norm import Exchange, SumOverRanks
+from mpitrain.models.convolution import convolve
+from mpitrain.models.cpu.convolution import for_training
 from mpitrain.models.network import Network
 from mpitrain.models.training_layers import TrainingLayers
 
-Payload = tuple[np.ndarray, ...]
-Backward = Callable[[np.ndarray, float], np.ndarray]
-"""Takes the embeddings' gradient and these rows' share of the batch. Returns a vector in the network's
-layout: the gradient, and that share of the observed statistics."""
-
-
-def _as_array(gradient: Tensor | tf.IndexedSlices) -> np.ndarray:
-    # A memoryview reads a tensor in place, where .numpy() would copy it first.
-    return np.asarray(memoryview(tf.convert_to_tensor(gradient)))
+Backward = Callable[[Tensor], Tensor]
+"""From the embeddings' gradient to a vector in the network's layout: the gradient of each weight, and these
+rows' share of each observed statistic."""
 
 
 class TrainingPass:
@@ -27,52 +24,70 @@ class TrainingPass:
         self,
         network: Network,
         features: Callable[[Any], Tensor],
+        *,
         precision: str = "float32",
+        kernels: str = "cpu",
         frozen: Collection[str] = (),
         sum_over_ranks: SumOverRanks | None = None,
+        share: float = 1.0,
     ) -> None:
-        """`features` turns a payload into [rows, frames, bins] inside the compiled function."""
+        """`features` turns a payload into [rows, frames, bins] inside the compiled function.
+
+        `share` is the part of the global batch that one pass holds.
+        """
         self.network, self._features, self._frozen, self._sum = network, features, frozen, sum_over_ranks
-        self._dtype = tf.as_dtype(precision)
+        self._dtype, self._share = tf.as_dtype(precision), share
+        self._product = convolve if kernels == "xla" else for_training
         self._moving = [
             slot.name for slot in network.layout.slots if slot.kind == "trained" and slot.group not in frozen
         ]
-        self._weights: dict[str, Tensor] = {}
-        # Kernels need static shapes, so each crop length is traced once.
-        self._forward = tf.function(self._trace, autograph=False)
+        # An XLA program cannot call the host. So with sums over ranks, the pieces between them are compiled.
+        self._in_pieces = kernels == "xla" and sum_over_ranks is not None
+        whole = kernels == "xla" and not self._in_pieces
+        self.program = tf.function(self._trace, autograph=False, jit_compile=whole)
+        """Traced once for each crop length, because the kernels need static shapes."""
 
-    def use(self, vector: np.ndarray) -> None:
-        """Copy the weights to the device, for the passes that follow."""
-        self._weights = {name: tf.constant(x) for name, x in self.network.layout.unpack(vector).items()}
+    def _trace(self, vector: Tensor, payload: Any, row_weights: Tensor | None, key: Tensor | None) -> Tensor:
+        layout, exchange = self.network.layout, Exchange(self._sum)
 
-    def _trace(
-        self, weights: dict[str, Tensor], payload: Any, row_weights: Tensor | None, key: Tensor
-    ) -> tuple[Tensor, dict[str, Tensor]]:
-        weights = {name: x if name in self._moving else tf.stop_gradient(x) for name, x in weights.items()}
-        if row_weights is not None:
-            row_weights = tf.stop_gradient(row_weights)
-        exchange = Exchange(self._sum)
-        layers = TrainingLayers(weights, self._dtype, exchange, self._frozen, row_weights, key)
-        embeddings = self.network.apply(layers, tf.stop_gradient(self._features(payload)))
-        # The token is zero. Adding it makes the backward pass go through every exchange, in order.
-        return embeddings + exchange.token, tf.nest.map_structure(tf.stop_gradient, layers.observed)
+        @tf.custom_gradient
+        def split(vector: Tensor) -> Any:
+            def join(*gradients: Tensor) -> Tensor:
+                statistics = {name: self._share * x for name, x in layers.observed.items()}
+                return layout.join(dict(zip(self._moving, gradients, strict=True)) | statistics)
+
+            return [weights[name] for name in self._moving], join
+
+        with tf.xla.experimental.jit_scope() if self._in_pieces else nullcontext():
+            weights = layout.split(tf.stop_gradient(vector))
+            if self._moving:
+                weights = weights | dict(zip(self._moving, split(vector), strict=True))
+            if row_weights is not None:
+                row_weights = tf.stop_gradient(row_weights)
+            layers = TrainingLayers(
+                weights, self._dtype, exchange, self._frozen, row_weights, key, self._product
+            )
+            embeddings = self.network.apply(layers, tf.stop_gradient(self._features(payload)))
+            # The token is zero. Adding it makes the backward pass go through every exchange, in order.
+            return embeddings + exchange.token
 
     def forward(
-        self, payload: Payload, row_weights: np.ndarray | None = None, key: int = 0
-    ) -> tuple[np.ndarray, Backward]:
+        self,
+        vector: Tensor,
+        payload: Sequence[np.ndarray],
+        row_weights: np.ndarray | None = None,
+        key: int = 0,
+    ) -> tuple[Tensor, Backward]:
         """The embeddings, and a function that holds the activations until it is called or dropped."""
-        moving = {name: self._weights[name] for name in self._moving}
+        seed = np.int64(key) if self.network.config.is_custom else None
         inputs = tf.nest.map_structure(
-            lambda x: x if x is None else tf.constant(x), (tuple(payload), row_weights, np.int64(key))
+            lambda x: x if x is None else tf.constant(x), (tuple(payload), row_weights, seed)
         )
         with tf.GradientTape(watch_accessed_variables=False) as tape:
-            tape.watch(moving)
-            embeddings, observed = self._forward(self._weights, *inputs)
+            tape.watch(vector)
+            embeddings = self.program(vector, *inputs)
 
-        def backward(dembeddings: np.ndarray, share: float) -> np.ndarray:
-            gradients = tape.gradient(embeddings, moving, tf.constant(dembeddings)) if moving else {}
-            arrays = {name: _as_array(x) for name, x in gradients.items() if x is not None}
-            statistics = {name: x.numpy() * np.float32(share) for name, x in observed.items()}
-            return self.network.layout.pack(arrays | statistics)
+        def backward(dembeddings: Tensor) -> Tensor:
+            return tape.gradient(embeddings, vector, dembeddings) if self._moving else tf.zeros_like(vector)
 
-        return embeddings.numpy(), backward
+        return embeddings, backward

@@ -9,7 +9,8 @@ from tensorflow import Tensor
 
 from mpitrain.config.schema import NETWORKS, ModelConfig
 from mpitrain.models.layers import Layers
-from mpitrain.optim.parameters import Layout, Slot, Weights
+from mpitrain.optim.flat import FlatLayout
+from mpitrain.optim.parameters import Slot, Weights
 
 Definition = Callable[[Layers, Tensor, ModelConfig], Tensor]
 """From features [B, T, bins] to embeddings [B, dim]. Its module may set MIN_FRAMES, the shortest input."""
@@ -50,7 +51,7 @@ class Network:
             self._definition, self.context = getattr(module, config.name), getattr(module, "MIN_FRAMES", 1)
         survey = _Survey()
         self.dim = int(self.apply(survey, tf.zeros([2, self.context, bins])).shape[1])
-        self.layout = Layout(survey.slots.values())
+        self.layout = FlatLayout(survey.slots.values())
         self.pooled_norms = survey.pooled_norms
         """The names of the batch norms that see one value for each segment."""
         self.ignored = self._custom.ignored() if self._custom else []

@@ -8,7 +8,7 @@ from tensorflow import Tensor
 
 from mpitrain.models import kernels
 from mpitrain.models.batch_norm import Exchange, normalise_frames, rectified_moments, row_moments
-from mpitrain.models.convolution import Geometry
+from mpitrain.models.convolution import Geometry, Product
 from mpitrain.models.cpu.convolution import for_training
 from mpitrain.models.layers import NORM_EPSILON, Layers, deviation
 
@@ -25,9 +25,10 @@ class TrainingLayers(Layers):
         exchange: Exchange,
         frozen: Collection[str],
         row_weights: Tensor | None,
-        key: Tensor,
+        key: Tensor | None,
+        product: Product = for_training,
     ) -> None:
-        super().__init__(weights, product=for_training)
+        super().__init__(weights, product=product)
         self.dtype, self.exchange, self.frozen, self.row_weights = dtype, exchange, frozen, row_weights
         self.key = key
         """An integer that differs for each step and block of rows: the seed of a user's random layers."""

@@ -7,7 +7,7 @@ import math
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import numpy as np
 
@@ -15,8 +15,6 @@ Weights = dict[str, np.ndarray]
 
 STATISTICS_RATE = 0.1
 """How far a running statistic moves towards the batch's at each step."""
-CHUNK = 32768
-"""Sums run over chunks and ranks own whole chunks. One is small enough to be updated in the cache."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +36,10 @@ class Slot:
     def group(self) -> str:
         return self.name.partition(".")[0]
 
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
     def initial(self, seed: int) -> np.ndarray:
         if not self.spread:
             return np.full(self.shape, self.fill, np.float32)
@@ -45,28 +47,19 @@ class Slot:
         return random.uniform(-self.spread, self.spread, self.shape).astype(np.float32)
 
 
-class Chunk(NamedTuple):
-    slot: Slot
-    start: int
-    stop: int
-
-
 class Layout:
-    def __init__(self, slots: Iterable[Slot]) -> None:
+    def __init__(self, slots: Iterable[Slot], multiple: int = 1) -> None:
+        """Each array is padded with zeros to a `multiple` of elements."""
         self.slots = list(slots)
         self.spans: dict[str, slice] = {}
-        self.chunks: list[Chunk] = []
         self.size = 0
         for slot in self.slots:
-            start, self.size = self.size, self.size + math.prod(slot.shape)
-            self.spans[slot.name] = slice(start, self.size)
-            self.chunks += [
-                Chunk(slot, at, min(at + CHUNK, self.size)) for at in range(start, self.size, CHUNK)
-            ]
+            self.spans[slot.name] = slice(self.size, self.size + slot.size)
+            self.size += slot.size + -slot.size % multiple
 
     @property
     def trained_size(self) -> int:
-        return sum(math.prod(slot.shape) for slot in self.slots if slot.kind == "trained")
+        return sum(slot.size for slot in self.slots if slot.kind == "trained")
 
     def unpack(self, vector: np.ndarray) -> Weights:
         """Views into the vector, by name."""
@@ -74,8 +67,8 @@ class Layout:
 
     def pack(self, arrays: Mapping[str, np.ndarray | None]) -> np.ndarray:
         """A new vector, with zeros where `arrays` has nothing."""
-        vector = np.empty(self.size, np.float32)
+        vector = np.zeros(self.size, np.float32)
         for name, span in self.spans.items():
-            array = arrays.get(name)
-            vector[span] = 0 if array is None else np.asarray(array).reshape(-1)
+            if (array := arrays.get(name)) is not None:
+                vector[span] = np.asarray(array).reshape(-1)
         return vector

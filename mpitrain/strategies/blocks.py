@@ -1,12 +1,13 @@
 """One rank's part of a synchronous step: its blocks of rows through the network, and back."""
 
 import numpy as np
+import tensorflow as tf
+from tensorflow import Tensor
 
 from mpitrain.data.loader import Batch
 from mpitrain.job.activity import activity
 from mpitrain.job.comm import even_ranges
 from mpitrain.models.forward import Backward, TrainingPass
-from mpitrain.optim.rules import frozen_groups
 from mpitrain.strategies.stepper import Rank, Task
 from mpitrain.strategies.tree import Partials, Tree
 
@@ -28,9 +29,15 @@ class Blocks:
         # A rank without rows must still join batch norm's sums. It embeds a row, and adds zeros for it.
         self._has_dummy_row = bool(self.own) and not self.rows
         self.rows_to_load = range(1) if self._has_dummy_row else self.rows
-        shared = comm.size > 1 and not config.group
-        add_up, frozen = self._add_up if shared else None, frozen_groups(task.config.optim)
-        self._pass = TrainingPass(network, rank.loader.features, task.precision, frozen, add_up)
+        self._pass = TrainingPass(
+            network,
+            rank.loader.features,
+            precision=task.precision,
+            kernels=task.kernels,
+            frozen=task.config.optim.frozen,
+            sum_over_ranks=self._add_up if comm.size > 1 and not config.group else None,
+            share=(config.group or len(self.rows)) / config.size,
+        )
         self._kept: dict[int, Backward] = {}
 
     def _add_up(self, values: np.ndarray) -> np.ndarray:
@@ -45,30 +52,33 @@ class Blocks:
             else slice(span.start - self.rows.start, span.stop - self.rows.start)
         )
 
-    def _forward(self, batch: Batch, block: int) -> tuple[np.ndarray, Backward]:
+    def _forward(self, batch: Batch, weights: tf.Variable, block: int) -> tuple[Tensor, Backward]:
         activity.beat()
         plan, local = batch.plan, self._local(block)
-        weights = plan.weights[self.rows_to_load][local] if plan.weighted else None
-        payload = tuple(part[local] for part in batch.payload)
-        return self._pass.forward(payload, weights, key=plan.step * self._size + self.spans[block].start)
+        row_weights = plan.weights[self.rows_to_load][local] if plan.weighted else None
+        payload, key = (
+            [part[local] for part in batch.payload],
+            plan.step * self._size + self.spans[block].start,
+        )
+        return self._pass.forward(tf.convert_to_tensor(weights), payload, row_weights, key)
 
-    def embed(self, batch: Batch, network: np.ndarray) -> np.ndarray:
+    def embed(self, batch: Batch, weights: tf.Variable) -> Tensor:
         """Only the last block's activations are kept, so memory is that of one block."""
-        embeddings = np.empty((len(self.rows_to_load), self._dim), np.float32)
-        self._pass.use(network)
+        parts = []
         for block in self.own:
             self._kept.clear()
-            embeddings[self._local(block)], self._kept[block] = self._forward(batch, block)
-        return embeddings[: len(self.rows)]
+            embeddings, self._kept[block] = self._forward(batch, weights, block)
+            parts.append(embeddings)
+        return tf.concat(parts, 0) if self.rows else tf.zeros([0, self._dim])
 
-    def backward(self, batch: Batch, dembeddings: np.ndarray) -> Partials:
+    def backward(self, batch: Batch, weights: tf.Variable, dembeddings: Tensor) -> Partials:
         """From the gradient of this rank's embeddings to its part of the network's."""
 
-        def gradient(block: int) -> np.ndarray:
-            backward = self._kept.pop(block, None) or self._forward(batch, block)[1]
+        def gradient(block: int) -> Tensor:
+            backward = self._kept.pop(block, None) or self._forward(batch, weights, block)[1]
             activity.beat()
             if self._has_dummy_row:
-                return np.zeros_like(backward(np.zeros((1, self._dim), np.float32), 0.0))
-            return backward(dembeddings[self._local(block)], len(self.spans[block]) / self._size)
+                return tf.zeros_like(backward(tf.zeros([1, self._dim])))
+            return backward(dembeddings if len(self.own) == 1 else dembeddings[self._local(block)])
 
         return self.tree.add_own(gradient)

@@ -1,67 +1,44 @@
 """The default strategy: every rank embeds its rows, and rank 0 computes the loss and the update."""
 
-from collections.abc import Mapping
-
 import numpy as np
 
-from mpitrain.heads.objective import LossGradients
 from mpitrain.optim.parameters import Weights
-from mpitrain.strategies.state import Share
 from mpitrain.strategies.stepper import Step
 from mpitrain.strategies.synchronous import Synchronous
 
 
 class Root(Synchronous):
     def step(self, step: int, rate: float, margin: float) -> Step:
-        comm, timers, blocks, state, objective = (
-            self.comm,
-            self.timers,
-            self.blocks,
-            self.state,
-            self.task.objective,
-        )
-        outcome = np.zeros(len(objective.names) + 1)
-        with timers("batch"):
+        stage, blocks, state, objective = self.stage, self.blocks, self.state, self.task.objective
+        is_root, outcome = self.comm.rank == 0, np.zeros(len(objective.names) + 1)
+        with stage("batch"):
             batch = next(self.batches)
-        with timers("sync"):
+        with stage("sync"):
             stop, bad = self.sync(step, batch)
-        with timers("embed"):
-            embeddings = blocks.embed(batch, state.network.values)
-        with timers("gather"):
-            everyone = comm.gather_rows(embeddings, blocks.counts)
-        if comm.rank == 0:
-            with timers("loss"):
-                found = objective.gradients(
-                    state.heads.values, everyone, batch.plan, range(len(everyone)), margin
-                )
-        with timers("scatter"):
-            dembeddings = comm.scatter_rows(everyone if comm.rank else found.embeddings, blocks.counts)
-        with timers("backward"):
-            partials = blocks.backward(batch, dembeddings)
-        with timers("reduce"):
+        with stage("embed"):
+            embeddings = blocks.embed(batch, state.network.part.values)
+        with stage("gather"):
+            everyone = self.tensors.gather_rows(embeddings, blocks.counts)
+        if is_root:
+            with stage("loss"):
+                rows = range(len(batch.plan))
+                loss = objective.gradients(state.heads.part.values, everyone, batch.plan, rows, margin)
+        with stage("scatter"):
+            dembeddings = self.tensors.scatter_rows(loss.embeddings if is_root else everyone, blocks.counts)
+        with stage("backward"):
+            partials = blocks.backward(batch, state.network.part.values, dembeddings)
+        with stage("reduce"):
             # Sum, not mean: the loss is already normalised over the global batch.
-            gradient = blocks.tree.reduce(partials, state.network.layout.size)
-        if comm.rank == 0:
-            with timers("update"):
-                outcome[:] = *found.losses, self._update(found, gradient, rate)
-        with timers("broadcast"):
-            comm.broadcast(outcome)
-            comm.broadcast(state.network.values)
+            gradient = blocks.tree.reduce(partials, self.task.network.layout.size)
+        if is_root:
+            with stage("update"):
+                outcome[:] = state.update(loss.losses, [gradient, loss.heads], rate)
+        with stage("broadcast"):
+            self.comm.broadcast(outcome)
+            state.distribute(state.network)
         *losses, grad_norm = outcome.tolist()
         return Step(losses, grad_norm, step - 1, batch.plan.utterances, stop, bad)
 
-    def _update(self, found: LossGradients, gradient: np.ndarray, rate: float) -> float:
-        state, gradients = self.state, (gradient, found.heads)
-        shares = [Share(part, part.layout.chunks, g) for part, g in zip(state.parts, gradients, strict=True)]
-        squares = [square for share in shares for square in state.squares(share)]
-        return state.update(shares, found.losses[0], squares, rate)
-
     def weights(self) -> Weights:
-        self.comm.broadcast(self.state.heads.values)
-        return self.state.weights()
-
-    def gather_state(self) -> Weights:
-        return self.state.arrays()
-
-    def load_state(self, arrays: Mapping[str, np.ndarray]) -> None:
-        self.state.load(self.comm, arrays, share_moments=False)
+        self.state.distribute(self.state.heads)
+        return super().weights()

@@ -1,16 +1,11 @@
 """The same step with nothing left to rank 0 alone: each rank computes the loss of its own rows, and
 updates its own part of the parameters."""
 
-from collections.abc import Mapping
-from functools import cached_property
-
-import numpy as np
+import tensorflow as tf
+from tensorflow import Tensor
 
 from mpitrain.data.loader import Batch
 from mpitrain.job.activity import activity
-from mpitrain.job.comm import Comm, even_ranges
-from mpitrain.optim.parameters import Weights
-from mpitrain.strategies.state import Part, Share
 from mpitrain.strategies.stepper import Step
 from mpitrain.strategies.synchronous import Synchronous
 from mpitrain.strategies.tree import Partials
@@ -19,91 +14,53 @@ EMBEDDINGS, HEADS, NETWORK = 1, 2, 3
 """Message tags: the heads' gradient is still under way while the others are sent."""
 
 
-class _Shards:
-    """A part's vector, cut between chunks into a range for each rank."""
-
-    def __init__(self, part: Part, comm: Comm) -> None:
-        self.part, chunks = part, part.layout.chunks
-        edges = [*(chunk.start for chunk in chunks), part.layout.size]
-        owned = even_ranges(len(chunks), comm.size)
-        self.ranges = [range(edges[numbers.start], edges[numbers.stop]) for numbers in owned]
-        self.counts = [len(elements) for elements in self.ranges]
-        self.chunk_counts = [len(numbers) for numbers in owned]
-        self.chunks = [chunks[number] for number in owned[comm.rank]]
-        self.offset = self.ranges[comm.rank].start
-
-
 class Sharded(Synchronous):
-    @cached_property
-    def shards(self) -> list[_Shards]:
-        return [_Shards(part, self.comm) for part in self.state.parts]
+    sharded = True
 
     def step(self, step: int, rate: float, margin: float) -> Step:
-        comm, timers, blocks, tree = self.comm, self.timers, self.blocks, self.blocks.tree
-        network, heads = self.shards
-        with timers("batch"):
+        stage, blocks, state, tree = self.stage, self.blocks, self.state, self.blocks.tree
+        with stage("batch"):
             batch = next(self.batches)
-        with timers("sync"):
+        with stage("sync"):
             stop, bad = self.sync(step, batch)
-        with timers("embed"):
-            embeddings = blocks.embed(batch, self.state.network.values)
-        with timers("gather"):
-            everyone = comm.allgather_rows(embeddings, blocks.counts)
-        with timers("loss"):
+        with stage("embed"):
+            embeddings = blocks.embed(batch, state.network.part.values)
+        with stage("gather"):
+            everyone = self.tensors.allgather_rows(embeddings, blocks.counts)
+        with stage("loss"):
             losses, dembeddings, dheads = self._loss(batch, everyone, margin)
-        with timers("scatter"):
-            edges = (np.cumsum([0, *blocks.counts]) * everyone.shape[1]).tolist()
-            own = tree.start_scatter(dembeddings, list(map(range, edges, edges[1:])), EMBEDDINGS)()
+        with stage("scatter"):
+            counts = [rows * everyone.shape[1] for rows in blocks.counts]
+            own = tf.reshape(tree.start_scatter(dembeddings, counts, EMBEDDINGS)(), embeddings.shape)
             # The heads' gradient is ready now, so it can travel during the backward pass.
-            heads_gradient = tree.start_scatter(dheads, heads.ranges, HEADS)
-        with timers("backward"):
-            partials = blocks.backward(batch, own.reshape(embeddings.shape))
-        with timers("reduce"):
-            gradients = tree.start_scatter(partials, network.ranges, NETWORK)(), heads_gradient()
-        with timers("update"):
-            losses = comm.allgather_rows(losses, [len(owned) for owned in tree.owned]).sum(0)
-            grad_norm = self._update(losses[0], gradients, rate)
-        with timers("broadcast"):
-            for shards in self.shards:
-                comm.fill_in(shards.part.values, shards.counts)
-        return Step(losses.tolist(), grad_norm, step - 1, batch.plan.utterances, stop, bad)
+            heads_gradient = tree.start_scatter(dheads, state.heads.counts, HEADS)
+        with stage("backward"):
+            partials = blocks.backward(batch, state.network.part.values, own)
+        with stage("reduce"):
+            gradients = [tree.start_scatter(partials, state.network.counts, NETWORK)(), heads_gradient()]
+        with stage("update"):
+            losses = self.tensors.allgather_rows(losses, [len(owned) for owned in tree.owned])
+            *totals, grad_norm = state.update(tf.reduce_sum(losses, 0), gradients, rate).tolist()
+        with stage("broadcast"):
+            for part in state.parts:
+                state.distribute(part)
+        return Step(totals, grad_norm, step - 1, batch.plan.utterances, stop, bad)
 
-    def _loss(
-        self, batch: Batch, everyone: np.ndarray, margin: float
-    ) -> tuple[np.ndarray, Partials, Partials]:
+    def _loss(self, batch: Batch, everyone: Tensor, margin: float) -> tuple[Tensor, Partials, Partials]:
         """The losses of each own block, and their gradients for all embeddings and for the heads."""
-        blocks, heads = self.blocks, self.state.heads.values
-        losses = np.zeros((len(blocks.own), len(self.task.objective.names)))
+        blocks, objective, heads = self.blocks, self.task.objective, self.state.heads.part.values
+        losses, cut = {}, everyone.shape.num_elements()
 
-        def gradients(block: int) -> np.ndarray:
+        def gradients(block: int) -> Tensor:
             activity.beat()
             if not blocks.spans[block]:
-                return np.zeros(everyone.size + heads.size, np.float32)
-            found = self.task.objective.gradients(heads, everyone, batch.plan, blocks.spans[block], margin)
-            losses[block - blocks.own.start] = found.losses
-            return np.concatenate([found.embeddings.reshape(-1), found.heads])
+                losses[block] = tf.zeros(len(objective.names))
+                return tf.zeros(cut + objective.layout.size)
+            losses[block], *found = objective.gradients(
+                heads, everyone, batch.plan, blocks.spans[block], margin
+            )
+            return tf.concat([tf.reshape(x, [-1]) for x in found], 0)
 
         both = blocks.tree.add_own(gradients).items()
-        cut = everyone.size
-        return losses, {node: x[:cut] for node, x in both}, {node: x[cut:] for node, x in both}
-
-    def _update(self, loss: float, gradients: tuple[np.ndarray, ...], rate: float) -> float:
-        comm, shares, squares = self.comm, [], []
-        for shards, gradient in zip(self.shards, gradients, strict=True):
-            shares.append(Share(shards.part, shards.chunks, gradient, shards.offset))
-            squares += comm.allgather_rows(
-                np.array(self.state.squares(shares[-1])), shards.chunk_counts
-            ).tolist()
-        return self.state.update(shares, loss, squares, rate)
-
-    def weights(self) -> Weights:
-        return self.state.weights()
-
-    def gather_state(self) -> Weights:
-        for shards in self.shards:
-            for moment in shards.part.moments:
-                self.comm.fill_in(moment, shards.counts)
-        return self.state.arrays()
-
-    def load_state(self, arrays: Mapping[str, np.ndarray]) -> None:
-        self.state.load(self.comm, arrays, share_moments=True)
+        table = tf.reshape(tf.stack([losses[block] for block in blocks.own]), [-1, len(objective.names)])
+        return table, {node: x[:cut] for node, x in both}, {node: x[cut:] for node, x in both}

@@ -34,6 +34,7 @@ class Task:
     network: Network
     objective: Objective
     precision: str
+    kernels: str
     steps_done: int
     """By earlier jobs of this run."""
     schedule_steps: int

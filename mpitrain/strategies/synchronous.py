@@ -2,12 +2,14 @@
 
 import itertools
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 
 import numpy as np
 
 from mpitrain.data.bad import BadUtterance
 from mpitrain.data.loader import Batch
+from mpitrain.device.transfer import DeviceComm, timed
 from mpitrain.errors import Failure
 from mpitrain.optim.parameters import Weights
 from mpitrain.strategies.blocks import Blocks
@@ -21,11 +23,15 @@ Batches = Callable[[range], Iterator[Batch]]
 
 
 class Synchronous(Stepper):
+    sharded = False
+    """Whether each rank updates a part of the parameters, rather than rank 0 all of them."""
+
     def __init__(self, task: Task, rank: Rank, arrays: Weights, batches: Batches | None = None) -> None:
         """Takes over rank 0's `arrays`, and empties them. Without `batches`, the planner's are loaded."""
-        self.task, self.rank, self.comm, self.timers = task, rank, rank.comm, rank.timers
-        self.blocks = Blocks(task, rank)
-        self.state = TrainedState(task.network.layout, task.objective.layout, task.config.optim)
+        self.task, self.rank, self.comm, self.tensors = task, rank, rank.comm, DeviceComm(rank.comm)
+        self.stage, self.blocks = partial(timed, rank.timers), Blocks(task, rank)
+        layouts = task.network.layout, task.objective.layout
+        self.state = TrainedState(rank.comm, layouts, task.config.optim, self.sharded)
         self.load_state(arrays)
         arrays.clear()
         if idle := self.blocks.counts.count(0):
@@ -50,6 +56,15 @@ class Synchronous(Stepper):
         if outage := next(filter(None, outages), None):
             raise DataOutage(outage)
         return next(filter(None, reasons), None), [BadUtterance(*bad) for found in problems for bad in found]
+
+    def weights(self) -> Weights:
+        return self.state.weights()
+
+    def gather_state(self) -> Weights:
+        return self.state.arrays()
+
+    def load_state(self, arrays: Mapping[str, np.ndarray]) -> None:
+        self.state.load(arrays)
 
     def timings(self, last: bool) -> Timings:
         return self.rank.gather_timings()

@@ -5,14 +5,19 @@ number of blocks alone, so with batch.group the sum is the same bits on any numb
 """
 
 from bisect import bisect_right
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
+from itertools import accumulate, pairwise
+from typing import Any
 
 import numpy as np
+from tensorflow import Tensor
 
+from mpitrain.device.transfer import host_buffer, to_device, to_host
 from mpitrain.job.comm import Comm, even_ranges
 
-Partials = dict[range, np.ndarray]
-"""The sums of the largest subtrees that lie within one rank's blocks."""
+Partials = dict[range, Tensor]
+"""The sums of the largest subtrees that lie within one rank's blocks. They are added on the device, and the
+ranks' sums on the host."""
 NOTHING = np.empty(0, np.float32)
 
 
@@ -28,14 +33,18 @@ def _subtrees(node: range, blocks: range) -> list[range]:
     return [subtree for half in _halves(node) for subtree in _subtrees(half, blocks)]
 
 
-def _total(node: range, known: Collection[range], value: Callable[[range], np.ndarray]) -> np.ndarray:
-    """The sum under `node`, the last blocks first. It adds into the arrays that `value` gives."""
+def _add(a: Any, b: Any) -> Any:
+    """In place, if one of them is a buffer on the host."""
+    buffers = [x for x in (a, b) if isinstance(x, np.ndarray) and x.flags.writeable]
+    return np.add(a, b, out=buffers[0]) if buffers else a + b
+
+
+def _total(node: range, known: Collection[range], value: Callable[[range], Any]) -> Any:
+    """The sum under `node`, the last blocks first."""
     if len(node) == 1 or node in known:
         return value(node)
     left, right = _halves(node)
-    result = _total(right, known, value)
-    result += _total(left, known, value)
-    return result
+    return _add(_total(right, known, value), _total(left, known, value))
 
 
 class Tree:
@@ -45,62 +54,75 @@ class Tree:
         """The blocks of each rank."""
         self._subtrees = [_subtrees(self._root, owned) for owned in self.owned]
         self._ends = [owned.stop for owned in self.owned]
-        self._received = NOTHING
+        self._buffers: dict[Hashable, np.ndarray] = {}
+
+    def _buffer(self, key: Hashable, size: int) -> np.ndarray:
+        """Kept, because touching fresh pages costs more than the transfer."""
+        if key not in self._buffers:
+            self._buffers[key] = host_buffer(size)
+        return self._buffers[key]
 
     def _owner(self, node: range) -> int:
         return bisect_right(self._ends, node.start)
 
-    def add_own(self, leaf: Callable[[int], np.ndarray]) -> Partials:
-        """Ask for this rank's blocks, the last first, and add into them. Holds O(log blocks) at a time."""
+    def add_own(self, leaf: Callable[[int], Tensor]) -> Partials:
+        """Ask for this rank's blocks, the last first, and add them. Holds O(log blocks) at a time."""
         own = reversed(self._subtrees[self._comm.rank])
         return {node: _total(node, (), lambda block: leaf(block.start)) for node in own}
 
-    def reduce(self, partials: Partials, size: int) -> np.ndarray:
+    def reduce(self, partials: Partials, size: int) -> Tensor:
         """The sum of all blocks on rank 0, until the next call. Each node is added by the rank that owns
         its first block."""
-        if len(self._received) != size:
-            # Kept, because touching fresh pages costs more than the transfer.
-            self._received = np.empty(size, np.float32)
+        if self._comm.size == 1:
+            return partials[self._root]
+        own = {node: to_host(x) for node, x in partials.items()}
         self._comm.barrier()
-        return self._move(self._reduce(self._root, partials), self._owner(self._root), 0)
+        total = self._move(self._reduce(self._root, own, size), self._owner(self._root), 0, size)
+        return to_device(NOTHING if self._comm.rank else total)
 
-    def _reduce(self, node: range, partials: Partials) -> np.ndarray:
+    def _reduce(self, node: range, own: dict[range, np.ndarray], size: int) -> np.ndarray:
         rank = self._comm.rank
-        if node in partials or not _subtrees(node, self.owned[rank]):
-            return partials.get(node, NOTHING)
+        if node in own or not _subtrees(node, self.owned[rank]):
+            return own.get(node, NOTHING)
         left, right = _halves(node)
-        result = self._reduce(left, partials)
-        other = self._move(self._reduce(right, partials), self._owner(right), self._owner(left))
-        if rank == self._owner(left):
-            result += other
-        return result
+        result = self._reduce(left, own, size)
+        other = self._move(
+            self._reduce(right, own, size), self._owner(right), self._owner(left), size, result
+        )
+        return _add(result, other) if rank == self._owner(left) else result
 
-    def _move(self, array: np.ndarray, source: int, target: int) -> np.ndarray:
+    def _move(
+        self, array: np.ndarray, source: int, target: int, size: int, held: np.ndarray = NOTHING
+    ) -> np.ndarray:
+        """`held` is a sum that the target still needs. It may lie in one of the two buffers."""
         comm = self._comm
         if source == target or comm.rank not in (source, target):
             return array
         if comm.rank == source:
             comm.wait([comm.start_send(array, target)])
             return NOTHING
-        comm.wait([comm.start_receive(self._received, source)])
-        return self._received
+        received = self._buffer(held is self._buffer(False, size), size)
+        comm.wait([comm.start_receive(received, source)])
+        return received
 
-    def start_scatter(self, partials: Partials, parts: Sequence[range], tag: int) -> Callable[[], np.ndarray]:
+    def start_scatter(self, partials: Partials, counts: Sequence[int], tag: int) -> Callable[[], Tensor]:
         """Start a reduce-scatter. The function returned completes it, giving this rank's part."""
-        comm, mine = self._comm, parts[self._comm.rank]
-        pieces = {node: array[mine.start : mine.stop] for node, array in partials.items()}
-        requests = []
+        comm = self._comm
+        if comm.size == 1:
+            return lambda: partials[self._root]
+        parts = [slice(*ends) for ends in pairwise(accumulate(counts, initial=0))]
+        own = {node: to_host(x) for node, x in partials.items()}
+        pieces, requests = {node: array[parts[comm.rank]] for node, array in own.items()}, []
         for other in (rank for rank in range(comm.size) if rank != comm.rank):
             for node in self._subtrees[other]:
-                pieces[node] = np.empty(len(mine), np.float32)
+                pieces[node] = self._buffer((tag, node), counts[comm.rank])
                 requests.append(comm.start_receive(pieces[node], other, tag))
             for node in self._subtrees[comm.rank]:
-                theirs = partials[node][parts[other].start : parts[other].stop]
-                requests.append(comm.start_send(theirs, other, tag))
+                requests.append(comm.start_send(own[node][parts[other]], other, tag))
 
-        def finish() -> np.ndarray:
+        def finish() -> Tensor:
             comm.barrier()
             comm.wait(requests)
-            return _total(self._root, pieces, pieces.__getitem__)
+            return to_device(_total(self._root, pieces, pieces.__getitem__))
 
         return finish

@@ -13,7 +13,6 @@ from mpitrain.inference.folder import StoredModel
 from mpitrain.kaldi.datadir import read_data_dir
 from mpitrain.models.network import Network
 from mpitrain.optim.parameters import Layout
-from mpitrain.optim.rules import frozen_groups
 from mpitrain.scoring.backend import read_backend
 from mpitrain.scoring.dplda import head_from_backend
 from mpitrain.scoring.embeddings import read_embeddings
@@ -71,7 +70,7 @@ def _ignored_settings(config: Config, network: Network) -> list[str]:
 
 
 def _obstacles_to_learning(config: Config, network: Network, heads: Layout) -> list[str]:
-    batch, frozen, found = config.batch, frozen_groups(config.optim), []
+    batch, frozen, found = config.batch, config.optim.frozen, []
     if {slot.group for slot in network.layout.slots + heads.slots if slot.kind == "trained"} <= frozen:
         found.append("nothing can learn: optim.lr_scale is 0 for every group in use. Raise one.")
     pooled_norms = [name for name in network.pooled_norms if name.partition(".")[0] not in frozen]

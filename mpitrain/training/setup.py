@@ -9,7 +9,7 @@ import numpy as np
 from mpitrain.config.schema import Config
 from mpitrain.data.corpus import open_corpus
 from mpitrain.data.plan import Planner
-from mpitrain.device.runtime import has_fast_bfloat16
+from mpitrain.device.runtime import choose_kernels, has_fast_bfloat16
 from mpitrain.errors import InputError
 from mpitrain.frontend.record import FrontEnd
 from mpitrain.heads.head import START, Head
@@ -21,7 +21,6 @@ from mpitrain.job.activity import activity
 from mpitrain.job.comm import Comm
 from mpitrain.models.network import Network
 from mpitrain.optim.parameters import Weights
-from mpitrain.optim.rules import frozen_groups
 from mpitrain.strategies.stepper import Task
 from mpitrain.training import agreement, preflight
 from mpitrain.training.dev_check import DevCheck
@@ -92,14 +91,16 @@ def _starting_values(
     arrays = network.initial_weights(config.seed)
     if init:
         arrays = {name: init.weights[name] for name in arrays}
-        log.info("Loaded the network of %s: %s values.", config.train.init, f"{network.layout.size:,}")
+        log.info(
+            "Loaded the network of %s: %s parameters.", config.train.init, f"{network.layout.trained_size:,}"
+        )
     for head in heads:
         arrays |= head.starting_values(config.seed, init)
     return arrays
 
 
 def _restore_heads(
-    comm: Comm, network: Network, heads: list[Head], arrays: Weights
+    comm: Comm, network: Network, heads: list[Head], arrays: Weights, kernels: str
 ) -> tuple[Objective, Weights]:
     """From rank 0's arrays. Also returns the heads' constants."""
     names = [
@@ -109,7 +110,7 @@ def _restore_heads(
     with comm.together():
         for head in heads:
             head.restore(shared)
-    objective = Objective(heads)
+    objective = Objective(heads, kernels)
     return objective, {name: array for name, array in shared.items() if name not in objective.layout.spans}
 
 
@@ -169,13 +170,14 @@ def set_up(
         schedule_steps=config.optim.schedule_steps or steps,
     )  # fmt: skip
     state = _state(earlier, config, steps, now)
-    heads = make_heads(config.loss, network.dim, classes, frozen_groups(config.optim), base)
+    heads = make_heads(config.loss, network.dim, classes, config.optim.frozen, base)
     with comm.together(), activity.long_job():
         if comm.rank == 0 and not resuming:
             arrays = _starting_values(config, network, heads, init)
-    objective, constants = _restore_heads(comm, network, heads, arrays)
+    kernels = choose_kernels(config.train.kernels, config.model.is_custom)
+    objective, constants = _restore_heads(comm, network, heads, arrays, kernels)
     preflight.warn_of_settings(config, network, objective.layout)
-    embedder = Embedder(network, network.layout.unpack(np.zeros(network.layout.size, np.float32)))
+    embedder = Embedder(network, network.layout.unpack(np.zeros(network.layout.size, np.float32)), kernels)
     dev_check = None
     if dev is not None:
         dev_check = DevCheck(heads, dev, embedder, config.train.check_frames)
@@ -186,6 +188,14 @@ def set_up(
                 everywhere=True,
             )
     task = Task(
-        config, corpus, planner, network, objective, state.precision, state.step, state.schedule_steps
+        config,
+        corpus,
+        planner,
+        network,
+        objective,
+        state.precision,
+        kernels,
+        state.step,
+        state.schedule_steps,
     )
     return Setup(task, steps, segments, state, embedder, dev_check, constants), arrays

@@ -28,6 +28,22 @@ CHECKPOINT_COPIES = 3
 """Writing a checkpoint holds the arrays, the bytes of each, and the file's content."""
 
 
+def _describe_xla_limits(setup: Setup, comm: Comm) -> None:
+    config, network = setup.task.config, setup.task.network
+    if config.parallel.is_asynchronous:
+        log.info("The server updates on the host, so each gradient and each set of weights crosses to it.")
+    elif comm.size - config.sampling.scorers > 1 and not config.batch.group:
+        norms = sum(
+            s.name.endswith(".mean") and s.group not in config.optim.frozen for s in network.layout.slots
+        )
+        log.info(
+            f"Batch norm sums over the ranks on the host, {2 * norms} times in a step, and only the pieces "
+            "between are compiled. With batch.group there are no such sums, and each pass is one program."
+        )
+    if config.sampling.kind == "importance":
+        log.info("Importance sampling computes its scores without the xla kernels.")
+
+
 def _describe(setup: Setup, comm: Comm, residency: str) -> dict[str, Any]:
     """Log what is about to run. Returns the facts that the timing report needs."""
     task, state = setup.task, setup.state
@@ -35,10 +51,13 @@ def _describe(setup: Setup, comm: Comm, residency: str) -> dict[str, Any]:
     device = "gpu" if tf.config.get_visible_devices("GPU") else "cpu"
     log.info(
         f"{config.model.name}: {network.layout.trained_size:,} parameters, {state.precision} on the "
-        f"{device.upper()}. {len(task.planner.usable):,} utterances, {len(state.classes):,} classes. "
+        f"{device.upper()}, {task.kernels} kernels. "
+        f"{len(task.planner.usable):,} utterances, {len(state.classes):,} classes. "
         f"Ranks: {comm.size - config.sampling.scorers} ({config.parallel.strategy}), "
         f"threads per rank: {state.threads}."
     )
+    if task.kernels == "xla":
+        _describe_xla_limits(setup, comm)
     if state.step:
         log.info("Going on from step %d.", state.step)
     return {

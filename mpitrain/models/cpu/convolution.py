@@ -11,6 +11,8 @@ from mpitrain.models.layers import as_float
 
 WINOGRAD_CHANNELS = 128
 """With fewer, the transforms cost more than the products that they save."""
+WINOGRAD_POSITIONS = 256
+"""With fewer frames in the batch, so does the transform of the kernel."""
 
 
 def _outer(x: Tensor, dy: Tensor) -> Tensor:
@@ -46,6 +48,7 @@ def for_training(x: Tensor, kernel: Tensor, geometry: Geometry) -> Tensor:
     """Needs static shapes."""
     strides, dilation, padding = geometry
     suits_winograd = kernel.shape[0] == 3 and min(kernel.shape[-2:]) >= WINOGRAD_CHANNELS
+    suits_winograd &= x.shape[:-1].num_elements() >= WINOGRAD_POSITIONS
     if strides == (1, 1) and x.shape.rank == 3:
         if suits_winograd:
             return winograd(

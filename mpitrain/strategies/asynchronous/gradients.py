@@ -1,11 +1,13 @@
 """A worker's arithmetic, which is the same on a real rank and in the simulator."""
 
 from contextlib import nullcontext
+from functools import partial
 
 import numpy as np
 
 from mpitrain.data.loader import Batch
 from mpitrain.data.plan import Plan
+from mpitrain.device.transfer import timed, to_device, to_host
 from mpitrain.job.activity import activity
 from mpitrain.optim.parameters import Layout
 from mpitrain.strategies.blocks import Blocks
@@ -15,7 +17,12 @@ from mpitrain.strategies.stepper import Rank, Task
 class Gradients:
     def __init__(self, task: Task, rank: Rank) -> None:
         """`rank.comm` is this rank alone: a worker's pairs and statistics involve nobody else."""
-        self._timers, self._blocks, self._objective = rank.timers, Blocks(task, rank), task.objective
+        self._stage, self._blocks, self._objective = (
+            partial(timed, rank.timers),
+            Blocks(task, rank),
+            task.objective,
+        )
+        self._parts = task.network.layout, task.objective.layout
         self.layout = Layout([*task.network.layout.slots, *task.objective.layout.slots])
         self.rows = self._blocks.rows
         self._compiled: set[int] = set()
@@ -25,15 +32,18 @@ class Gradients:
 
     def compute(self, batch: Batch, values: np.ndarray, margin: float) -> tuple[list[float], np.ndarray]:
         """The losses and the gradient. Both vectors are in `layout`."""
-        timers, blocks = self._timers, self._blocks
-        network, heads = np.split(values, [len(values) - self._objective.layout.size])
+        stage, blocks, weights = self._stage, self._blocks, self.layout.unpack(values)
         with activity.long_job() if self.compiles(batch.plan) else nullcontext():
-            with timers("embed"):
+            with stage("embed"):
+                network, heads = (to_device(layout.pack(weights)) for layout in self._parts)
                 embeddings = blocks.embed(batch, network)
-            with timers("loss"):
-                found = self._objective.gradients(heads, embeddings, batch.plan, self.rows, margin)
-            with timers("backward"):
-                gradient = blocks.tree.reduce(blocks.backward(batch, found.embeddings), len(network))
-                gradient = np.concatenate([gradient, found.heads])
+            with stage("loss"):
+                loss = self._objective.gradients(heads, embeddings, batch.plan, self.rows, margin)
+            with stage("backward"):
+                dnetwork = blocks.tree.reduce(blocks.backward(batch, network, loss.embeddings), len(network))
+                own, of_heads = (
+                    x.unpack(to_host(g)) for x, g in zip(self._parts, (dnetwork, loss.heads), strict=True)
+                )
+                gradient = self.layout.pack(own | of_heads)
         self._compiled.add(batch.plan.frames)
-        return found.losses.tolist(), gradient
+        return to_host(loss.losses).tolist(), gradient

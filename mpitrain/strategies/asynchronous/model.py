@@ -8,10 +8,11 @@ import numpy as np
 
 from mpitrain.config.schema import Config
 from mpitrain.optim.parameters import STATISTICS_RATE, Layout, Weights
-from mpitrain.optim.rules import clipping_factor, squared_norms
 from mpitrain.strategies.asynchronous import rules
 
 MAGNITUDE = "magnitude/all"
+CHUNK = 32768
+"""So many elements are updated at a time, to stay in the cache."""
 
 
 class Gradient(NamedTuple):
@@ -30,27 +31,33 @@ class ServerModel:
         self._rule, self._scales = rules.RULES[config.parallel.strategy], config.optim.lr_scale
         self._has_costs = bool(config.server.fetch_cost or config.server.push_cost)
         self._keeps_magnitude = self._has_costs or self._rule is rules.fasgd
-        self._moving = [
-            chunk
-            for chunk in layout.chunks
-            if chunk.slot.kind == "trained" and self._scales.of(chunk.slot.group)
+        self._chunks = [
+            (slot, start, min(start + CHUNK, span.stop))
+            for slot, span in zip(layout.slots, layout.spans.values(), strict=True)
+            for start in range(span.start, span.stop, CHUNK)
+            if self._scales.of(slot.group)
         ]
+        """Of the groups that are not frozen."""
         self.values = np.zeros(layout.size, np.float32)
         self._magnitude = np.zeros(layout.size if self._keeps_magnitude else 0, np.float32)
         self.mean_magnitude = 0.0
 
     def gradient(self, values: np.ndarray, clock: int) -> Gradient:
-        return Gradient(values, clock, math.sqrt(sum(squared_norms(self._optim, self.layout.chunks, values))))
+        total = 0.0
+        with np.errstate(over="ignore", invalid="ignore"):
+            for slot, start, stop in self._chunks:
+                g = values[start:stop]
+                total += float(np.square(g if slot.kind == "trained" else 0 * g).sum())
+        return Gradient(values, clock, math.sqrt(total))
 
     def update(self, gradients: Sequence[Gradient], clock: int, rate: float) -> None:
         """Each gradient is clipped and given the weight decay, and then goes through the rule."""
         optim, new = self._optim, self.values.copy()
-        factors = [clipping_factor(optim, gradient.norm) for gradient in gradients]
+        factors = [optim.clip / max(g.norm, optim.clip) if optim.clip else 1.0 for g in gradients]
         # An overflow shows in the next gradients, where the guard against non-finite steps takes over.
         with np.errstate(over="ignore", invalid="ignore"):
-            for slot, start, stop in self.layout.chunks:
-                if not (scale := self._scales.of(slot.group)):
-                    continue
+            for slot, start, stop in self._chunks:
+                scale = self._scales.of(slot.group)
                 old, x, m = self.values[start:stop], new[start:stop], self._magnitude[start:stop]
                 for gradient, factor in zip(gradients, factors, strict=True):
                     g = gradient.values[start:stop]
@@ -69,7 +76,7 @@ class ServerModel:
 
     def _measure(self) -> None:
         if self._has_costs:
-            count = sum(stop - start for _, start, stop in self._moving)
+            count = sum(stop - start for slot, start, stop in self._chunks if slot.kind == "trained")
             self.mean_magnitude = float(self._magnitude.sum()) / max(count, 1)
 
     def weights(self) -> Weights:

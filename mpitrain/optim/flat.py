@@ -1,0 +1,40 @@
+"""The flat parameter vector on the device, which compiled functions slice and join."""
+
+from collections.abc import Callable, Iterable, Mapping
+
+import numpy as np
+import tensorflow as tf
+from tensorflow import Tensor
+
+from mpitrain.optim.parameters import Layout, Slot
+
+ROW = 128
+"""Each array is padded to whole rows of this length. So a row has one learning rate, ranks can own whole
+rows, and on a CPU an array is an aligned slice that needs no copy."""
+
+
+class FlatLayout(Layout):
+    def __init__(self, slots: Iterable[Slot]) -> None:
+        super().__init__(slots, ROW)
+        self._rows = [-(-slot.size // ROW) for slot in self.slots]
+
+    def by_row(self, value: Callable[[Slot], float]) -> np.ndarray:
+        """Its slot's value for each row.  [rows, 1]"""
+        return np.repeat(np.array([value(slot) for slot in self.slots], np.float32), self._rows)[:, None]
+
+    def split(self, vector: Tensor) -> dict[str, Tensor]:
+        parts = tf.split(vector, [ROW * rows for rows in self._rows]) if self.slots else []
+        return {
+            slot.name: tf.reshape(part[: slot.size] if slot.size % ROW else part, slot.shape)
+            for slot, part in zip(self.slots, parts, strict=True)
+        }
+
+    def join(self, tensors: Mapping[str, Tensor | None]) -> Tensor:
+        """With zeros where `tensors` has nothing."""
+        parts = [tf.zeros(0)]
+        for slot in self.slots:
+            tensor = tensors.get(slot.name)
+            parts.append(tf.zeros(slot.size) if tensor is None else tf.reshape(tensor, [-1]))
+            if padding := -slot.size % ROW:
+                parts.append(tf.zeros(padding))
+        return tf.concat(parts, 0)
