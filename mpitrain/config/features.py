@@ -131,6 +131,13 @@ class ReverbConfig(Section):
     """A folder of impulse responses, a data directory or a wav.scp to draw from."""
 
 
+class TelephoneConfig(Section):
+    """A telephone line."""
+
+    probability: Probability = 0.0
+    """The probability that it is applied to a segment."""
+
+
 class SpecAugmentConfig(Section):
     """Bands of frames and of bins set to zero, after normalisation."""
 
@@ -157,6 +164,8 @@ class AugmentConfig(Section):
     """Background music; needs a source."""
     babble: BabbleConfig = BabbleConfig()
     """Other voices; without a source, from the training set."""
+    telephone: TelephoneConfig = TelephoneConfig()
+    """A telephone's band, 8 kHz, and G.711's mu-law or A-law."""
     specaugment: SpecAugmentConfig = SpecAugmentConfig()
     """Masks on the features."""
 
@@ -165,6 +174,10 @@ class AugmentConfig(Section):
         return tuple(sorted(set(self.speeds) - {1.0}))
 
     @property
+    def has_effects(self) -> bool:
+        parts = (self.reverb, self.noise, self.music, self.babble, self.telephone)
+        return any(part.probability for part in parts)
+
+    @property
     def needs_audio(self) -> bool:
-        parts = (self.reverb, self.noise, self.music, self.babble)
-        return bool(self.other_speeds) or any(part.probability for part in parts)
+        return bool(self.other_speeds) or self.has_effects

@@ -10,7 +10,7 @@ from mpitrain.config.schema import Config
 from mpitrain.data.corpus import Corpus
 from mpitrain.data.effects import NOISES
 from mpitrain.data.sounds import corpus_sounds, listed_sounds
-from mpitrain.frontend import acoustics
+from mpitrain.frontend import acoustics, telephone
 from mpitrain.frontend.compute import analyser
 from mpitrain.frontend.frames import mirrored, samples_needed, select_frames, span_needed
 from mpitrain.job.comm import Comm
@@ -71,7 +71,8 @@ class Augmenter:
             if (ratio := float(effect[name])) < math.inf:
                 noise = self._noise(name, len(samples), speaker, random)
                 samples = samples + acoustics.at_power(noise, level * 10 ** (-ratio / 10))
-        return samples
+        line = effect["telephone"]
+        return telephone.transmit(samples, self._rate, line) if line["law"] else samples
 
     def _room(self, random: np.random.Generator) -> np.ndarray:
         if (rooms := self._lists.get("reverb")) is None:

@@ -198,8 +198,8 @@ def open_corpus(
     if augment is not None and augment.needs_audio and "feats.scp" in tables:
         if "wav.scp" not in tables:
             raise InputError(
-                f"{path}: there is no wav.scp, and speed, noise and reverberation need the audio. "
-                "Add one, or augment with augment.specaugment only.",
+                f"{path}: there is no wav.scp, and speed, noise, reverberation and the telephone need the "
+                "audio. Add one, or augment with augment.specaugment only.",
                 everywhere=True,
             )
         tables.remove("feats.scp")

@@ -3,15 +3,16 @@
 import numpy as np
 
 from mpitrain.config.features import AugmentConfig
+from mpitrain.frontend.telephone import LINE, draw_lines
 
 NOISES = ("noise", "music", "babble")
-EFFECTS = np.dtype([("seed", "u8"), ("reverb", "?"), *((name, "f4") for name in NOISES)])
+EFFECTS = np.dtype([("seed", "u8"), ("reverb", "?"), ("telephone", LINE), *((name, "f4") for name in NOISES)])
 """Each noise's signal-to-noise ratio, infinite for none. The seed picks the sounds and the room."""
 
 
 def draw_effects(augment: AugmentConfig, rows: int, random: np.random.Generator) -> np.ndarray | None:
     parts = [getattr(augment, name) for name in NOISES]
-    if not augment.reverb.probability and not any(part.probability for part in parts):
+    if not augment.has_effects:
         return None
     effects = np.zeros(rows, EFFECTS)
     effects["seed"] = random.integers(2**63, size=rows)
@@ -19,12 +20,14 @@ def draw_effects(augment: AugmentConfig, rows: int, random: np.random.Generator)
     for name, part in zip(NOISES, parts, strict=True):
         chosen = random.random(rows) < part.probability
         effects[name] = np.where(chosen, random.uniform(part.snr[0], part.snr[1], rows), np.inf)
+    # New draws go last, so that stored runs keep theirs.
+    effects["telephone"] = draw_lines(augment.telephone.probability, rows, random)
     return effects
 
 
 def is_audible(effect: np.void) -> bool:
-    _, reverb, *ratios = effect.item()
-    return bool(reverb or min(ratios) < np.inf)
+    noisy = any(effect[name] < np.inf for name in NOISES)
+    return bool(effect["reverb"] or effect["telephone"]["law"] or noisy)
 
 
 def draw_masks(

@@ -35,7 +35,7 @@ class Plan:
     weights: np.ndarray
     speeds: np.ndarray
     effects: np.ndarray | None = None
-    """Reverberation and noises: an `effects.EFFECTS` record for each row."""
+    """Reverberation, noises and the telephone: an `effects.EFFECTS` record for each row."""
     masks: np.ndarray | None = None
     """SpecAugment: [row, time or frequency, mask, first or stop]."""
     weighted: bool = False

@@ -14,7 +14,7 @@ from tests.data.test_loader import run
 RAW = {"normalise": "none"}
 FULL = {
     "speeds": [0.9, 1.1],
-    **{name: {"probability": 0.5} for name in ("reverb", "noise", "babble", "specaugment")},
+    **{name: {"probability": 0.5} for name in ("reverb", "noise", "babble", "telephone", "specaugment")},
 }
 
 
@@ -115,6 +115,21 @@ def test_full_augmentation_has_the_same_bits_for_any_slices_and_residency(speech
     for mode, ranks in ("host", 3), ("device", 2):
         found, _ = run(speech, mode, ranks, augment=FULL, **sections)
         assert [batch.tobytes() for batch in found] == [batch.tobytes() for batch in expected]
+
+
+def test_the_telephone_takes_the_high_band_from_the_rows_that_drew_it_and_changes_no_other_draw(speech):
+    noisy = {"noise": {"probability": 1, "snr": (0, 5)}, "reverb": {"probability": 0.5}}
+    both, laws = noisy | {"telephone": {"probability": 0.6}}, set()
+    for (opened, plan, slot, row), (*_, wide) in zip(
+        rows(speech, augment=both), rows(speech, augment=noisy), strict=True
+    ):
+        laws.add(law := plan.effects["telephone"]["law"][slot])
+        if law:
+            assert band(opened, row, 1500) == pytest.approx(band(opened, wide, 1500), rel=0.1)
+            assert band(opened, row, 6000) < 1e-4 * band(opened, wide, 6000)
+        else:
+            np.testing.assert_array_equal(row, wide)
+    assert laws == {0, 1, 2}
 
 
 def test_an_utterance_shorter_than_the_crop_is_augmented_whole_and_then_repeated(tones):
