@@ -18,6 +18,7 @@ NETWORKS = {
     "resnet34": "resnet",
 }
 """Each built-in network is the function of its name in this module of models/."""
+STATISTICS = "statistics"
 
 
 class DataConfig(Section):
@@ -190,10 +191,19 @@ class OptimConfig(Section):
     """After this many dev checks without a better loss, plateau restores the best and halves the rate."""
     lr_scale: LrScale = LrScale()
     """Multiplies the rate of each group. 0 freezes the group, with its batch-norm statistics."""
+    freeze_statistics: bool = False
+    """The network's batch norms use their running statistics in training too, and leave them unchanged."""
 
     @property
     def frozen(self) -> frozenset[str]:
-        return frozenset(group for group, scale in self.lr_scale if not scale)
+        """The groups that do not learn, and STATISTICS if the network keeps those."""
+        groups = frozenset(group for group, scale in self.lr_scale if not scale)
+        return groups | {STATISTICS} if self.freeze_statistics else groups
+
+    def scale_of(self, group: str, kind: str) -> float:
+        """What multiplies the rate of a slot. At 0 the slot never changes."""
+        kept = self.freeze_statistics and kind == "statistic" and group in ("frames", "segment")
+        return 0.0 if kept else self.lr_scale.of(group)
 
 
 class TrainConfig(Section):

@@ -223,3 +223,35 @@ def normalise_frames(
 
     y, exchange.token, mean, variance = normalised(z, scale, shift, exchange.token, *optional.values())
     return y, mean, variance
+
+
+def normalise_by(
+    z: Tensor,
+    mean: Tensor,
+    factor: Tensor,
+    shift: Tensor,
+    *,
+    rectified_with: Tensor | None = None,
+    residual: Tensor | None = None,
+    relu: bool = False,
+) -> Tensor:
+    """`Layers.norm` with fixed statistics, on the same kernels. `factor` is γ/σ, and S₁ and S₂ drop out."""
+    bias = rectified_with
+    optional = {name: x for name, x in {"bias": bias, "residual": residual}.items() if x is not None}
+
+    @tf.custom_gradient
+    def normalised(z: Tensor, factor: Tensor, shift: Tensor, *_: Tensor) -> Any:
+        offset = shift - mean * factor
+        y = _output(z, bias, factor, offset, residual, relu)
+
+        def gradients(dy: Tensor) -> list[Tensor]:
+            gate, zeros = offset if relu and residual is None else None, tf.zeros_like(factor)
+            if relu and residual is not None:
+                dy = _through_relu(dy, y)
+            dshift, dfactor = _by_channel(_gradient_sums(dy, z, bias, mean, factor, gate))
+            dz = _input_gradients(dy, z, bias, None, factor, gate, zeros, zeros)
+            return [dz, dfactor, dshift, *(_bias_gradient(dz) if x == "bias" else dy for x in optional)]
+
+        return y, gradients
+
+    return normalised(z, factor, shift, *optional.values())

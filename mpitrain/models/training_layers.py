@@ -6,8 +6,15 @@ from typing import Any
 import tensorflow as tf
 from tensorflow import Tensor
 
+from mpitrain.config.schema import STATISTICS
 from mpitrain.models import kernels
-from mpitrain.models.batch_norm import Exchange, normalise_frames, rectified_moments, row_moments
+from mpitrain.models.batch_norm import (
+    Exchange,
+    normalise_by,
+    normalise_frames,
+    rectified_moments,
+    row_moments,
+)
 from mpitrain.models.convolution import Geometry, Product
 from mpitrain.models.cpu.convolution import for_training
 from mpitrain.models.layers import NORM_EPSILON, Layers, deviation
@@ -15,8 +22,6 @@ from mpitrain.models.layers import NORM_EPSILON, Layers, deviation
 
 class TrainingLayers(Layers):
     """Changes nothing: the statistics that it saw are left in `observed`, for the update to commit."""
-
-    training = True
 
     def __init__(
         self,
@@ -30,6 +35,8 @@ class TrainingLayers(Layers):
     ) -> None:
         super().__init__(weights, product=product)
         self.dtype, self.exchange, self.frozen, self.row_weights = dtype, exchange, frozen, row_weights
+        self.training = STATISTICS not in frozen
+        """Whether batch norm takes the batch's statistics."""
         self.key = key
         """An integer that differs for each step and block of rows: the seed of a user's random layers."""
         self.observed: dict[str, Tensor] = {}
@@ -58,10 +65,13 @@ class TrainingLayers(Layers):
         return kernels.fused(function, *args)
 
     def norm(self, name: str, x: Tensor, *, affine: bool, **steps: Any) -> Tensor:
-        if self.is_frozen(name):
+        if self.is_frozen(name) or (not self.training and x.shape.rank == 2):
             return super().norm(name, x, affine=affine, **steps)
         channels = x.shape[-1]
         scale, shift = self.affine(name, channels) if affine else (tf.ones(channels), tf.zeros(channels))
+        if not self.training:
+            mean, variance = self.weights[f"{name}.mean"], self.weights[f"{name}.variance"]
+            return normalise_by(x, mean, scale * tf.math.rsqrt(variance + NORM_EPSILON), shift, **steps)
         if x.shape.rank == 2:
             if (bias := steps.get("rectified_with")) is not None:
                 x = tf.nn.relu(x + bias)
@@ -86,7 +96,7 @@ class TrainingLayers(Layers):
 
     def pooled_norm(self, name: str, x: Tensor, rectified_with: Tensor) -> Tensor:
         """The batch's statistics follow from the rows' own, so the normalised frames are never written."""
-        if self.is_frozen(name):
+        if self.is_frozen(name) or not self.training:
             return super().pooled_norm(name, x, rectified_with)
         means, squares = rectified_moments(x, rectified_with)
         variances = squares - means * means

@@ -35,7 +35,7 @@ class Part:
         )
         self.moments = [_variable(tf.zeros(len(rows) * ROW)) for _ in RULES[config.name].moment_names]
         columns = (
-            lambda slot: config.lr_scale.of(slot.group),
+            lambda slot: config.scale_of(slot.group, slot.kind),
             lambda slot: config.weight_decay * slot.decays,
             lambda slot: slot.kind == "trained",
         )

@@ -29,13 +29,14 @@ class Blocks:
         # A rank without rows must still join batch norm's sums. It embeds a row, and adds zeros for it.
         self._has_dummy_row = bool(self.own) and not self.rows
         self.rows_to_load = range(1) if self._has_dummy_row else self.rows
+        shares_statistics = comm.size > 1 and not (config.group or task.config.optim.freeze_statistics)
         self._pass = TrainingPass(
             network,
             rank.loader.features,
             precision=task.precision,
             kernels=task.kernels,
             frozen=task.config.optim.frozen,
-            sum_over_ranks=self._add_up if comm.size > 1 and not config.group else None,
+            sum_over_ranks=self._add_up if shares_statistics else None,
             share=(config.group or len(self.rows)) / config.size,
         )
         self._kept: dict[int, Backward] = {}

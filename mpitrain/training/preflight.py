@@ -74,7 +74,7 @@ def _obstacles_to_learning(config: Config, network: Network, heads: Layout) -> l
     if {slot.group for slot in network.layout.slots + heads.slots if slot.kind == "trained"} <= frozen:
         found.append("nothing can learn: optim.lr_scale is 0 for every group in use. Raise one.")
     pooled_norms = [name for name in network.pooled_norms if name.partition(".")[0] not in frozen]
-    if pooled_norms and (batch.group or batch.size) == 2:
+    if pooled_norms and not config.optim.freeze_statistics and (batch.group or batch.size) == 2:
         found.append(
             f"the network cannot learn: batch norm after pooling ({pooled_norms[0]}) turns any two segments "
             f"into +1 and -1. Raise batch.{'group' if batch.group else 'size'} to 8 or more."

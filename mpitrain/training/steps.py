@@ -32,7 +32,9 @@ def _describe_xla_limits(setup: Setup, comm: Comm) -> None:
     config, network = setup.task.config, setup.task.network
     if config.parallel.is_asynchronous:
         log.info("The server updates on the host, so each gradient and each set of weights crosses to it.")
-    elif comm.size - config.sampling.scorers > 1 and not config.batch.group:
+    elif comm.size - config.sampling.scorers > 1 and not (
+        config.batch.group or config.optim.freeze_statistics
+    ):
         norms = sum(
             s.name.endswith(".mean") and s.group not in config.optim.frozen for s in network.layout.slots
         )

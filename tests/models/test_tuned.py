@@ -122,6 +122,20 @@ def test_other_networks_equal_their_textbook_layers(model, frames):
     assert_same_gradients(found, gradients, 0.01)
 
 
+@pytest.mark.parametrize("model", [{"width": 16}, {"name": "resnet34", "width": 2}])
+def test_frozen_statistics_give_the_gradient_of_inference(model):
+    network, weights, features, upstream = problem(3, 24, **model)
+    random = np.random.default_rng(1)
+    running = [slot.name for slot in network.layout.slots if slot.kind == "statistic"]
+    weights |= {
+        name: weights[name] + random.uniform(0, 0.2, len(weights[name])).astype("f") for name in running
+    }
+    expected, gradients = differentiate(lambda w: network.apply(PlainLayers(w), features), weights, upstream)
+    embeddings, found = tuned(network, weights, features, upstream, frozen={"statistics"})
+    assert error(embeddings, expected) < 1e-5
+    assert_same_gradients(found, {name: x for name, x in gradients.items() if name not in running}, 1e-3)
+
+
 def by_definition(x, kernel, geometry):
     """A sum over the taps, each a product with a shifted and thinned copy of the input."""
     (time_stride, frequency_stride), dilation, padding = geometry

@@ -28,14 +28,14 @@ class ServerModel:
 
     def __init__(self, config: Config, layout: Layout) -> None:
         self.layout, self._optim = layout, config.optim
-        self._rule, self._scales = rules.RULES[config.parallel.strategy], config.optim.lr_scale
+        self._rule = rules.RULES[config.parallel.strategy]
         self._has_costs = bool(config.server.fetch_cost or config.server.push_cost)
         self._keeps_magnitude = self._has_costs or self._rule is rules.fasgd
         self._chunks = [
             (slot, start, min(start + CHUNK, span.stop))
             for slot, span in zip(layout.slots, layout.spans.values(), strict=True)
             for start in range(span.start, span.stop, CHUNK)
-            if self._scales.of(slot.group)
+            if config.optim.scale_of(slot.group, slot.kind)
         ]
         """Of the groups that are not frozen."""
         self.values = np.zeros(layout.size, np.float32)
@@ -57,7 +57,7 @@ class ServerModel:
         # An overflow shows in the next gradients, where the guard against non-finite steps takes over.
         with np.errstate(over="ignore", invalid="ignore"):
             for slot, start, stop in self._chunks:
-                scale = self._scales.of(slot.group)
+                scale = optim.scale_of(slot.group, slot.kind)
                 old, x, m = self.values[start:stop], new[start:stop], self._magnitude[start:stop]
                 for gradient, factor in zip(gradients, factors, strict=True):
                     g = gradient.values[start:stop]
