@@ -58,3 +58,4 @@ def add_model_and_data(parser: argparse.ArgumentParser) -> None:
     add("--residency", choices=["auto", "stream", "host", "device"], default="stream", help="default: stream")
     add("--threads", type=at_least(1), metavar="N", help="as parallel.threads")
     add("--timeout", type=positive, default=600.0, metavar="SECONDS", help="as parallel.timeout")
+    add("--kernels", choices=["auto", "cpu", "xla"], default="auto", help="as train.kernels")

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from mpitrain.config.schema import DataConfig
-from mpitrain.device.runtime import start_tensorflow, start_tensorflow_for_api
+from mpitrain.device.runtime import choose_kernels, start_tensorflow, start_tensorflow_for_api
 from mpitrain.errors import InputError
 from mpitrain.inference.folder import StoredModel
 from mpitrain.job.activity import activity
@@ -21,7 +21,11 @@ if TYPE_CHECKING:
 
 
 def start_embedder(
-    stored: StoredModel, comm: Comm, threads: int | None = None, as_library: bool = False
+    stored: StoredModel,
+    comm: Comm,
+    threads: int | None = None,
+    as_library: bool = False,
+    kernels: str = "cpu",
 ) -> Embedder:
     """Collective. `as_library`: for `Model`, which must not configure the calling program's TensorFlow."""
     if as_library:
@@ -39,7 +43,7 @@ def start_embedder(
                     f"{stored.model.name}: the network needs {slot.name} of shape {slot.shape}, which the "
                     "model's weights lack. Use the code and the model.json that they were trained with."
                 )
-        embedder = Embedder(network, stored.weights)
+        embedder = Embedder(network, stored.weights, choose_kernels(kernels, stored.model.is_custom))
     return embedder
 
 
@@ -55,6 +59,7 @@ class EmbeddingJob:
     residency: Literal["auto", "stream", "host", "device"]
     threads: int | None
     timeout: float
+    kernels: str
 
     @contextmanager
     def start(
@@ -67,7 +72,7 @@ class EmbeddingJob:
         options = {name: getattr(self, name) for name in ("cache_dir", "residency", "allow_commands")}
         data = DataConfig(train=str(self.data), **options)
         with Watchdog(comm, heartbeat_folder, self.timeout):
-            embedder = start_embedder(stored, comm, self.threads)
+            embedder = start_embedder(stored, comm, self.threads, kernels=self.kernels)
             yield (
                 embedder,
                 open_corpus(self.data, data, comm, frontend=stored.frontend, need_speakers=need_speakers),

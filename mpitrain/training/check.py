@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from mpitrain.config.load import load_config
 from mpitrain.config.schema import Config
-from mpitrain.device.runtime import start_tensorflow
+from mpitrain.device.runtime import choose_kernels, start_tensorflow
 from mpitrain.errors import InputError
 from mpitrain.job.comm import Comm
 from mpitrain.job.watchdog import Watchdog
@@ -90,7 +90,8 @@ def check(
         frontend, weights = FrontEnd.from_json(state.frontend, run_dir), weights_of(checkpoint.arrays)
         corpus = open_corpus(data, data_config, comm, frontend=frontend)
         with comm.together():
-            embedder = Embedder(Network(trained.model, frontend.dim), weights)
+            kernels = choose_kernels(config.train.kernels, trained.model.is_custom)
+            embedder = Embedder(Network(trained.model, frontend.dim), weights, kernels)
             base = BaseVectors(data_config, corpus) if trained.data.base_vectors else None
             heads = make_heads(trained.loss, embedder.network.dim, state.classes, base=base)
             for head in heads:
