@@ -24,10 +24,11 @@ network = Network(ModelConfig(width=4), 3)
 for local_rank in 1, 2:
     with tf.device(devices[local_rank]):
         training = TrainingPass(network, lambda payload: payload[0])
-        training.use(network.layout.pack(network.initial_weights(0)))
-        _, backward = training.forward((np.ones((2, 20, 3), "f"),))
-        assert np.isfinite(backward(np.ones((2, 4), "f"), 1.0)).all()
-        print(*{x.device.rpartition(":")[2] for x in training._weights.values()})
+        vector = tf.identity(network.layout.pack(network.initial_weights(0)))
+        embeddings, backward = training.forward(vector, (np.ones((2, 20, 3), "f"),))
+        gradient = backward(tf.ones([2, 4]))
+        assert np.isfinite(gradient).all()
+        print(*{x.device.rpartition(":")[2] for x in (vector, embeddings, gradient)})
 
 from tensorflow.keras import layers
 assert layers.Dense(2)(tf.ones([1, 3])).shape == (1, 2)

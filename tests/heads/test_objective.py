@@ -75,9 +75,10 @@ def test_loss_and_gradient_equal_the_formulas(head):
     np.testing.assert_allclose(found.losses, loss(heads, embeddings), rtol=1e-5)
     for _ in range(3):
         dh, de = 1e-6 * random.normal(size=heads.shape), 1e-6 * random.normal(size=embeddings.shape)
-        dh[: 2 * DIM] = 0  # The running statistics.
+        for statistic in dplda.MEAN, dplda.VARIANCE:
+            dh[objective.layout.spans[statistic]] = 0
         change = (loss(heads + dh, embeddings + de)[0] - loss(heads - dh, embeddings - de)[0]) / 2
-        assert found.heads @ dh + (found.embeddings * de).sum() == pytest.approx(change, rel=1e-3)
+        assert np.vdot(found.heads, dh) + np.vdot(found.embeddings, de) == pytest.approx(change, rel=1e-3)
 
 
 def test_blocks_of_rows_add_up_to_the_whole():
@@ -90,7 +91,7 @@ def test_blocks_of_rows_add_up_to_the_whole():
         np.testing.assert_allclose(sum(parts), expected, rtol=1e-4, atol=1e-5)
     weights = objective.layout.unpack(heads)
     penalty = 0.1 * (weights["dplda.k"] - 3) ** 2
-    assert whole.losses[0] == pytest.approx(
+    assert float(whole.losses[0]) == pytest.approx(
         by_hand(config, weights, embeddings, plan, 0.1)[0] + penalty, rel=1e-5
     )
 

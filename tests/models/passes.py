@@ -22,9 +22,9 @@ def results():
     features = random.normal(size=(6, 24, 8)).astype("f")
     network = Network(ModelConfig(width=8), 8)
     training = TrainingPass(network, lambda payload: payload[0])
-    training.use(network.layout.pack(network.initial_weights(0)))
-    embeddings, backward = training.forward((features,))
-    found = {"embeddings": embeddings, "gradient": backward(embeddings[::-1].copy(), 1.0)}
+    vector = tf.constant(network.layout.pack(network.initial_weights(0)))
+    embeddings, backward = training.forward(vector, (features,))
+    found = {"embeddings": embeddings.numpy(), "gradient": backward(embeddings[::-1]).numpy()}
 
     network = Network(ModelConfig(name="resnet34", width=2), 8)
     embedder = Embedder(network, network.initial_weights(0))

@@ -65,9 +65,9 @@ def problem(rows, frames, **model):
 
 def tuned(network, weights, features, upstream, row_weights=None, **options):
     training = TrainingPass(network, lambda payload: payload[0], **options)
-    training.use(network.layout.pack(weights))
-    embeddings, backward = training.forward((features,), row_weights)
-    return embeddings, network.layout.unpack(backward(upstream, 1.0))
+    vector = tf.constant(network.layout.pack(weights))
+    embeddings, backward = training.forward(vector, (features,), row_weights)
+    return embeddings.numpy(), network.layout.unpack(backward(tf.constant(upstream)).numpy())
 
 
 def differentiate(function, weights, upstream):
@@ -155,13 +155,13 @@ def by_definition(x, kernel, geometry):
 @pytest.mark.parametrize(
     ("shape", "taps", "geometry"),
     [
-        ((23, 3, 128), (3,), Geometry(dilation=3)),
-        ((23, 3, 128), (3,), Geometry(dilation=2, padding=2)),
+        ((23, 17, 128), (3,), Geometry(dilation=3)),
+        ((23, 17, 128), (3,), Geometry(dilation=2, padding=2)),
         ((23, 3, 8), (5,), Geometry(dilation=2, padding=4)),
         ((23, 3, 8), (5,), Geometry((2, 1), padding=2)),
-        ((2, 9, 7, 64), (3, 3), Geometry(padding=1)),
+        ((5, 9, 7, 64), (3, 3), Geometry(padding=1)),
         ((2, 9, 7, 8), (3, 3), Geometry((1, 2), padding=1)),
-        ((2, 9, 7, 128), (3, 3), Geometry(padding=1)),
+        ((5, 9, 7, 128), (3, 3), Geometry(padding=1)),
     ],
 )
 def test_convolutions_equal_their_definition(shape, taps, geometry, dtype, tolerance):

@@ -3,8 +3,26 @@ import numpy as np
 import pytest
 
 from mpitrain.config.schema import MulticlassConfig, OptimConfig
-from mpitrain.optim import rules, schedules
-from mpitrain.optim.parameters import CHUNK, Layout, Slot
+from mpitrain.optim import schedules
+from mpitrain.optim.flat import ROW, FlatLayout
+from mpitrain.optim.parameters import Slot
+from mpitrain.optim.update import Part, Update
+
+
+def updater(config, slots, start):
+    """A function from named gradients to the gradient's norm and the named weights after the update."""
+    layout = FlatLayout(slots)
+    part = Part(layout, config, range(layout.size // ROW))
+    part.values.assign(layout.pack(start))
+    update = Update(config, [part])
+
+    def apply(gradients, count=1, loss=1.0):
+        outcome = update.apply(
+            np.array([loss], "f"), [layout.pack(gradients)], update.settings(0.1, count), None
+        )
+        return float(outcome[-1]), layout.unpack(part.values.numpy())
+
+    return apply
 
 
 @pytest.mark.parametrize(
@@ -17,38 +35,37 @@ from mpitrain.optim.parameters import CHUNK, Layout, Slot
     ],
 )
 def test_updates_equal_those_of_keras(ours, theirs):
-    config, optimiser, random = OptimConfig(**ours), theirs(), np.random.default_rng(0)
-    layout = Layout([Slot("frames.w", (CHUNK + 5,))])
-    values = random.normal(size=layout.size).astype("f")
-    variable, moments = keras.Variable(values.copy()), [0 * values for _ in rules.MOMENTS[config.name]]
+    config, optimiser, random = OptimConfig(**ours, clip=None), theirs(), np.random.default_rng(0)
+    size = 2 * ROW + 5
+    variable = keras.Variable(random.normal(size=size).astype("f"))
+    apply = updater(config, [Slot("frames.w", (size,))], {"frames.w": variable.numpy()})
     for count in range(1, 5):
-        gradient = (random.uniform(0.5, 2, layout.size) * random.choice([-1, 1], layout.size)).astype("f")
+        gradient = (random.uniform(0.5, 2, size) * random.choice([-1, 1], size)).astype("f")
         coupled = config.weight_decay * variable.numpy() if config.name == "sgd" else 0
-        optimiser.apply([gradient / 2 + coupled], [variable])
-        rules.update(config, layout.chunks, values, moments, gradient, rate=0.1, factor=0.5, count=count)
-    np.testing.assert_allclose(values, variable.numpy(), atol=2e-5)
+        optimiser.apply([gradient + coupled], [variable])
+        _, weights = apply({"frames.w": gradient}, count)
+    np.testing.assert_allclose(weights["frames.w"], variable.numpy(), atol=2e-5)
 
 
-def test_groups_have_their_own_rates_and_statistics_follow_the_batch():
-    config = OptimConfig(momentum=0, weight_decay=0, lr_scale={"frames": 0, "segment": 2})
-    kinds = {
-        "frames.w": "trained",
-        "frames.mean": "statistic",
-        "segment.w": "trained",
-        "segment.mean": "statistic",
-    }
-    layout = Layout([*(Slot(name, (), kind) for name, kind in kinds.items()), Slot("dplda.k", ())])
-    values, gradient = np.ones(5, "f"), np.array([7, 7, 3, 11, 4], "f")
-    assert sum(rules.squared_norms(config, layout.chunks, gradient)) == 25
-    rules.update(config, layout.chunks, values, [np.zeros(5, "f")], gradient, rate=0.1, factor=1, count=1)
-    np.testing.assert_allclose(values, [1, 1, 0.4, 2, 0.6], rtol=1e-6)
-    gradient[3] = np.inf
-    assert np.isnan(sum(rules.squared_norms(config, layout.chunks, gradient)))
+def test_groups_have_their_own_rates_statistics_follow_the_batch_and_a_non_finite_step_changes_nothing():
+    config = OptimConfig(
+        momentum=0.5, nesterov=False, weight_decay=0, clip=None, lr_scale={"frames": 0, "segment": 2}
+    )
+    gradients = {"frames.w": 7, "frames.mean": 7, "segment.w": 3, "segment.mean": 11, "dplda.k": 4}
+    slots = [Slot(name, (), "statistic" if "mean" in name else "trained") for name in gradients]
+    apply = updater(config, slots, dict.fromkeys(gradients, 1))
+    assert np.isnan(apply(gradients | {"segment.mean": np.inf})[0])
+    assert list(apply(gradients, loss=np.nan)[1].values()) == [1] * 5
+    norm, weights = apply(gradients)
+    assert norm == 5
+    np.testing.assert_allclose(list(weights.values()), [1, 1, 0.4, 2, 0.6], rtol=1e-6)
 
 
-@pytest.mark.parametrize(("clip", "norm", "factor"), [(2, 8, 0.25), (2, 1, 1), (None, 8, 1), (2, 0, 1)])
-def test_clipping(clip, norm, factor):
-    assert rules.clipping_factor(OptimConfig(clip=clip), norm) == factor
+@pytest.mark.parametrize(("clip", "gradient", "clipped"), [(2, 8, 2), (2, 1, 1), (None, 8, 8), (2, 0, 0)])
+def test_clipping(clip, gradient, clipped):
+    apply = updater(OptimConfig(momentum=0, weight_decay=0, clip=clip), [Slot("frames.w", ())], {})
+    norm, weights = apply({"frames.w": gradient})
+    assert (norm, weights["frames.w"]) == pytest.approx((gradient, -0.1 * clipped))
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from contextlib import closing
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +13,9 @@ from mpitrain.job.comm import world
 from mpitrain.job.stopping import StopRequests
 
 
-def run(comm, folder, name, settings):
+@contextmanager
+def started(comm, folder, settings):
+    """The setup and the strategy of folder/config.yaml, ready for step 1."""
     from mpitrain.data.loader import Loader
     from mpitrain.job.timers import Timers
     from mpitrain.strategies.start import SYNCHRONOUS
@@ -24,9 +26,12 @@ def run(comm, folder, name, settings):
     setup, arrays = set_up(config, comm, 1, None, {}, None)
     task, stop = setup.task, StopRequests(folder, None, comm.rank)
     with closing(Loader(task.corpus, task.planner, config, comm)) as loader, stop:
-        strategy = SYNCHRONOUS[config.parallel.strategy](
-            task, Rank(comm, Timers(), loader, stop, print), arrays
-        )
+        rank = Rank(comm, Timers(), loader, stop, print)
+        yield setup, SYNCHRONOUS[config.parallel.strategy](task, rank, arrays)
+
+
+def run(comm, folder, name, settings):
+    with started(comm, folder, settings) as (setup, strategy):
         steps = [strategy.step(step, 0.05, 0.2) for step in range(1, setup.steps + 1)]
     results = {
         "outcomes": np.array([[*step.losses, step.grad_norm] for step in steps]),

@@ -9,35 +9,23 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.data import sets
 from tests.launch import python
 
 ONE_STEP = ["train.steps=1", "optim.weight_decay=0", "optim.clip=null"]
 """After this step, SGD's momentum is the gradient."""
 SHARDED = "parallel.strategy=sharded"
+XLA = "train.kernels=xla"
 AAM = ["loss.multiclass.kind=aam", "loss.multiclass.subcentres=2"]
 OTHER_NETWORKS = {"ecapa": 16, "resnet34": 2}
 
 
 @pytest.fixture
-def run(tmp_path):
-    data = sets.stored(tmp_path / "train", sets.matrices(speakers=16, dim=8))
-    config = {
-        "run_dir": "unused",
-        "data": {"train": str(data), "residency": "stream"},
-        "model": {"width": 16},
-        "batch": {"size": 14, "frames": 32},
-        "loss": {"multiclass": {"kind": "softmax", "weight": 0.25}, "dplda": {"dim": 8, "weight": 0.75}},
-        "optim": {"name": "sgd"},
-        "train": {"precision": "float32"},
-    }
-    (tmp_path / "config.yaml").write_text(json.dumps(config))
-
+def run(folder):
     def run_cases(cases):
-        (tmp_path / "cases.json").write_text(json.dumps(cases))
+        (folder / "cases.json").write_text(json.dumps(cases))
         most = max(ranks for ranks, _ in cases.values())
-        python(Path(__file__).with_name("steps_on_ranks.py"), tmp_path, ranks=most, timeout=600)
-        return {name: dict(np.load(tmp_path / f"{name}.npz")) for name in cases}
+        python(Path(__file__).with_name("steps_on_ranks.py"), folder, ranks=most, timeout=600)
+        return {name: dict(np.load(folder / f"{name}.npz")) for name in cases}
 
     return run_cases
 
@@ -61,17 +49,18 @@ def test_one_step_on_uneven_and_empty_slices_is_that_of_one_rank(run):
     few = [*ONE_STEP, "batch.size=4", "model.embedding_layer=1", *AAM]
     results = run(
         {f"root{ranks}": (ranks, ONE_STEP) for ranks in (1, 2, 3, 5)}
-        | {"sharded3": (3, [*ONE_STEP, SHARDED])}
+        | {"sharded3": (3, [*ONE_STEP, SHARDED]), "xla3": (3, [*ONE_STEP, XLA])}
         | {"few1": (1, few), "few5": (5, few), "few_sharded5": (5, [*few, SHARDED])}
     )
     for name, found in results.items():
         assert_same_step(found, results["few1" if name.startswith("few") else "root1"])
 
 
-def test_with_groups_30_steps_are_the_same_bits_on_any_ranks_and_in_any_residency(run, tmp_path):
+def test_with_groups_30_steps_are_the_same_bits_on_any_ranks_and_in_any_residency(run, folder):
     grouped = ["batch.size=24", "batch.group=4", "augment.specaugment.probability=0.5"]
-    long = [*grouped, "train.steps=30", f"data.dev={tmp_path / 'train'}"]
+    long = [*grouped, "train.steps=30", f"data.dev={folder / 'train'}"]
     strategies = {"root": ["train.precision=bfloat16"], "sharded": [SHARDED, "optim.name=adamw", *AAM]}
+    wide = "model.width=128", "batch.frames=80"
     residencies = {1: "stream", 2: "host", 3: "device", 4: "host"}
     results = run(
         {
@@ -80,7 +69,8 @@ def test_with_groups_30_steps_are_the_same_bits_on_any_ranks_and_in_any_residenc
             for ranks, residency in residencies.items()
         }
         | {"one": (1, [*grouped, *ONE_STEP]), "other": (2, [*grouped, *ONE_STEP, SHARDED])}
-        | {f"winograd{ranks}": (ranks, [*grouped, *ONE_STEP, "model.width=128"]) for ranks in (1, 3)}
+        | {f"winograd{ranks}": (ranks, [*grouped, *ONE_STEP, *wide]) for ranks in (1, 3)}
+        | {f"xla{ranks}": (ranks, [*long, *strategies["sharded"], XLA]) for ranks in (1, 3)}
     )
     for strategy in strategies:
         losses = results[f"{strategy}1"]["outcomes"][:, 0]
@@ -88,7 +78,8 @@ def test_with_groups_30_steps_are_the_same_bits_on_any_ranks_and_in_any_residenc
         for ranks in 2, 3, 4:
             assert_same_bits(results[f"{strategy}{ranks}"], results[f"{strategy}1"])
     assert_same_step(results["other"], results["one"])
-    assert_same_bits(results["winograd3"], results["winograd1"])
+    for name in "winograd", "xla":
+        assert_same_bits(results[f"{name}3"], results[f"{name}1"])
 
 
 @pytest.mark.parametrize("name", OTHER_NETWORKS)

@@ -77,6 +77,15 @@ def test_an_augmented_sharded_run_in_bfloat16_resumes_to_the_same_bits(new_folde
     assert_same_run(folder / "run", calm / "run")
 
 
+def test_a_killed_run_on_the_xla_kernels_resumes_to_the_same_bits(new_folder):
+    keys = *PLAIN, "batch.group=4", "train.kernels=xla"
+    calm, folder = new_folder(), new_folder()
+    train_here(calm, *keys)
+    finish(train(folder, *keys, fault=("die", 0, 9)), status=-signal.SIGKILL)
+    train_here(folder, *keys)
+    assert_same_run(folder / "run", calm / "run")
+
+
 def test_stops_and_a_full_disk_change_nothing_with_batch_norm_over_the_whole_batch(new_folder, monkeypatch):
     calm, folder = new_folder(), new_folder()
     run = folder / "run"

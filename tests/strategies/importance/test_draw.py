@@ -112,8 +112,8 @@ def test_the_expected_gradient_is_the_full_gradient(each, pair_weight):
     found = np.zeros(embeddings.shape), np.zeros(heads.shape)
     for chance, plan in every_batch(make_drawer(2 * (each or 1), each, bool(pair_weight)), each):
         gradients = objective.gradients(heads, embeddings[plan.utterances], plan, range(len(plan)), 0.0)
-        np.add.at(found[0], plan.utterances, chance * gradients.embeddings)
-        found[1][:] += chance * gradients.heads
+        np.add.at(found[0], plan.utterances, chance * gradients.embeddings.numpy())
+        found[1][:] += chance * gradients.heads.numpy()
 
     inputs = tf.nest.map_structure(tf.constant, (objective.layout.unpack(heads), embeddings))
     with tf.GradientTape() as tape:
@@ -121,21 +121,21 @@ def test_the_expected_gradient_is_the_full_gradient(each, pair_weight):
         loss = full_loss(config, *inputs, by_speaker=each)
     dheads, dembeddings = tape.gradient(loss, inputs)
     np.testing.assert_allclose(found[0], dembeddings, rtol=1e-4, atol=1e-6)
-    for name, slope in objective.layout.unpack(found[1]).items():
+    for name, gradient in objective.layout.unpack(found[1]).items():
         if ".norm." not in name:
-            np.testing.assert_allclose(slope, dheads[name], rtol=1e-4, atol=1e-6)
+            np.testing.assert_allclose(gradient, dheads[name], rtol=1e-4, atol=1e-6)
 
 
 def test_weighted_batch_statistics_make_a_batch_of_the_expected_counts_the_whole_corpus():
     network, random = Network(ModelConfig(width=4), 3), np.random.default_rng(0)
     features = random.normal(random.normal(size=(3, 1, 3)), 1, (3, 20, 3)).astype("f")
     gradients = random.normal(size=(3, network.dim)).astype("f")
-    training = TrainingPass(network, lambda payload: payload[0], "float32")
-    training.use(network.layout.pack(network.initial_weights(0)))
+    training = TrainingPass(network, lambda payload: payload[0], share=0.0)
+    vector = tf.constant(network.layout.pack(network.initial_weights(0)))
 
     def gradient(rows, in_loss, in_statistics):
-        backward = training.forward((features[rows],), np.array(in_statistics, "f"))[1]
-        return backward(gradients[rows] * np.array(in_loss, "f")[:, None] / len(rows), 0.0)
+        backward = training.forward(vector, (features[rows],), np.array(in_statistics, "f"))[1]
+        return backward(tf.constant(gradients[rows] * np.array(in_loss, "f")[:, None] / len(rows))).numpy()
 
     full = gradient([0, 1, 2], [1] * 3, [1] * 3)
     rows, weights = [0, 1, 1, 2, 2, 2], [2, 1, 1, 2 / 3, 2 / 3, 2 / 3]
