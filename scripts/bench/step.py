@@ -13,6 +13,7 @@ import tempfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -43,17 +44,19 @@ class Bench:
     config: Path
     rounds: int
     precision: str
+    baseline: Path | None = None
 
-    def ours(self, *settings: str, ranks: int = 2, steps: int = 12) -> Result:
+    def ours(self, *settings: str, ranks: int = 2, steps: int = 12, checkout: Path | None = None) -> Result:
         """With a range of crop lengths, the seconds are those of 200 frames, and leave out compilations."""
         with tempfile.TemporaryDirectory() as run:
             settings += (f"run_dir={run}", f"train.steps={WARM_UP + steps}")
-            mpitrain("train", self.config, *settings, ranks=ranks)
+            mpitrain("train", self.config, *settings, ranks=ranks, checkout=checkout)
             lines = map(json.loads, Path(run, "metrics.jsonl").read_text().splitlines())
             seconds = [line["seconds"] for line in lines if line["event"] == "step"]
             memory = max(rank.peak_memory for rank in load_timing(Path(run)).ranks)
         frames = self._frames(settings, len(seconds))
-        steady = [s * 200 / frames[at] for at, s in enumerate(seconds) if frames[at] in frames[:at]]
+        standard = 200 if len(set(frames)) > 1 else frames[0]
+        steady = [s * standard / frames[at] for at, s in enumerate(seconds) if frames[at] in frames[:at]]
         return Result(statistics.median(steady[WARM_UP - 1 :]), memory / 2**20)
 
     def _frames(self, settings: tuple[str, ...], steps: int) -> list[int]:
@@ -134,6 +137,30 @@ def networks(bench: Bench) -> None:
         row(name, f"{ours.seconds:.2f} s", theirs, f"{ours.mebibytes:.0f}")
 
 
+def fixed_cost(bench: Bench) -> None:
+    """With so little arithmetic, what remains is what a GPU would not speed up."""
+    head(f"8 segments × 16 frames, {bench.precision}", "mpitrain", "DDP", "Ratio")
+    options = "--batch", "8", "--frames", "16", "--precision", bench.precision
+    for name in "xvector", "ecapa":
+        settings = f"model.name={name}", "batch.size=8", "batch.frames=16"
+        ours, peer = bench.alternate(
+            partial(bench.ours, *settings, steps=50), partial(bench.peer, "--model", name, *options, steps=50)
+        )
+        row(name, *(f"{1000 * x.seconds:.1f} ms" for x in (ours, peer)), f"{ours.seconds / peer.seconds:.2f}")
+
+
+def baseline(bench: Bench) -> None:
+    if not bench.baseline:
+        return
+    head("x-vector", "This version", "`--baseline`", "Ratio")
+    for precision in dict.fromkeys(["float32", bench.precision]):
+        run = partial(bench.ours, f"train.precision={precision}")
+        ours, theirs = bench.alternate(run, partial(run, checkout=bench.baseline))
+        row(
+            precision, *(f"{x.seconds:.3f} s" for x in (ours, theirs)), f"{ours.seconds / theirs.seconds:.2f}"
+        )
+
+
 def side_by_side(bench: Bench) -> Result:
     """The slower of two jobs that never communicate, to show what sharing the machine costs."""
     with ThreadPoolExecutor() as pool:
@@ -170,7 +197,9 @@ def groups(bench: Bench) -> None:
         row(size, f"{result.mebibytes:.0f}", f"{result.mebibytes / results[64].mebibytes:.2f}×")
 
 
-TABLES = {table.__name__: table for table in (xvector, networks, scaling, lengths, groups)}
+TABLES = {
+    table.__name__: table for table in (xvector, networks, fixed_cost, baseline, scaling, lengths, groups)
+}
 
 
 def main() -> None:
@@ -178,11 +207,12 @@ def main() -> None:
     parser.add_argument("data", nargs="?", type=Path, metavar="DATA")
     parser.add_argument("--tables", nargs="+", choices=TABLES, default=list(TABLES))
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--baseline", type=Path, metavar="CHECKOUT", help="another version to compare with")
     args = parser.parse_args()
     start_tensorflow(Comm(), 1, built_in=True)
     precision = "bfloat16" if has_fast_bfloat16() else "float32"
     with tempfile.TemporaryDirectory() as scratch:
-        data = {"train": str(args.data or Path(scratch, "voices/train"))}
+        data = {"train": str((args.data or Path(scratch, "voices/train")).resolve())}
         if not args.data:
             write_corpus(Path(scratch, "voices"), speakers=80, utterances=3, test_speakers=2, seconds=(4, 5))
             data["cache_dir"] = f"{scratch}/cache"
@@ -191,7 +221,7 @@ def main() -> None:
         train = {"precision": precision, "check_frames": 20}
         config.write_text(json.dumps({"data": data, "train": train, "parallel": {"threads": 1}}))
         for name in args.tables:
-            TABLES[name](Bench(config, args.rounds, precision))
+            TABLES[name](Bench(config, args.rounds, precision, args.baseline))
 
 
 if __name__ == "__main__":
