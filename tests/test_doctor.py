@@ -4,10 +4,13 @@ from importlib import metadata
 
 import pytest
 
-from mpitrain.doctor import mpi
+from mpitrain.device import gpu
+from mpitrain.doctor import examine, mpi, trial
 from mpitrain.doctor.examine import REQUIRED, problems_of, warnings_of
 from mpitrain.doctor.links import peers
+from mpitrain.doctor.text import format_findings
 from mpitrain.errors import Failure
+from mpitrain.job.comm import Comm
 from tests.launch import mpitrain
 
 
@@ -18,6 +21,7 @@ def test_two_ranks_report_their_devices_and_their_link(tmp_path):
     assert found["mpi"]["library"] == f"MPICH {metadata.version('mpich')}"
     assert [rank["rank"] for rank in found["ranks"]] == [0, 1]
     assert all(rank["device"] and isinstance(rank["bfloat16"], bool) for rank in found["ranks"])
+    assert [rank["failures"] for rank in found["ranks"]] == [{}, {}]
     (link,) = found["links"]
     assert link["rank"] == 1 and 0 < link["latency"] < 1 and 1e5 < link["bytes_per_second"] < 1e12
 
@@ -29,6 +33,38 @@ def test_a_broken_installation_still_gets_its_report(tmp_path):
     assert "problem: No MPI library can be loaded" in result.stdout
     assert "problem: tensorflow does not work" in result.stdout and "libfoo.so is missing" in result.stdout
     assert "Traceback" not in result.stdout + result.stderr
+
+
+def test_a_device_that_fails_or_miscalculates_is_a_problem(monkeypatch):
+    import tensorflow as tf
+
+    convolve = tf.nn.conv2d
+
+    def faulty(x, *args):
+        if not tf.executing_eagerly():
+            raise tf.errors.UnknownError(None, None, "libdevice not found")
+        return 1.01 * convolve(x, *args)
+
+    monkeypatch.setattr(tf.nn, "conv2d", faulty)
+    failures = trial.try_device(Comm(), 1)["failures"]
+    assert failures == {
+        "convolution": "its result is off by 1.0e-02",
+        "compiled step": "UnknownError: libdevice not found",
+    }
+
+
+def test_without_a_launcher_each_further_card_is_tried_in_a_process_of_its_own(monkeypatch):
+    """The child's card does not exist."""
+    first = {"device": "GPU-a (V100)", "bfloat16": False, "failures": {"convolution": "x"}, "advice": "Pin."}
+    monkeypatch.setattr(examine, "try_device", lambda *_: first)
+    monkeypatch.setattr(gpu, "visible_cards", lambda: [gpu.Card(uuid, uuid) for uuid in ("GPU-a", "GPU-b")])
+    monkeypatch.setattr(mpi, "find_launcher", lambda: None)
+    found = examine.examine(Comm())
+    spare, own = found["problems"]
+    assert spare.startswith("On GPU-b of ") and "TensorFlow does not see the card" in spare
+    assert own.startswith("On GPU-a (V100) of ") and own.endswith("a convolution fails (x). Pin.")
+    rows = [line.split() for line in format_findings(found).splitlines() if line.endswith("failed")]
+    assert [(row[0], row[2]) for row in rows] == [("0", "GPU-a"), ("spare", "GPU-b")]
 
 
 def test_without_a_launcher_two_ranks_are_started_as_a_trial():

@@ -233,6 +233,9 @@ class TrainConfig(Section):
     """The number type of the layers before pooling. auto: bfloat16 where the hardware has it."""
     kernels: Literal["auto", "cpu", "xla"] = "auto"
     """cpu: convolutions tuned for CPUs. xla: plain ones, each pass compiled whole. auto: xla on a GPU."""
+    deterministic: bool | None = None
+    """On a GPU, use only kernels that repeat bit for bit. null: with batch.group or an asynchronous
+    strategy."""
     init: PathText | None = None
     """A run directory or model folder to start from."""
     time_limit: PositiveFloat | None = None
@@ -302,6 +305,12 @@ class Config(Section):
                 "Use 2 or more, or set loss.dplda.weight to 0."
             )
         return self
+
+    @property
+    def is_deterministic(self) -> bool:
+        if self.train.deterministic is None:
+            return bool(self.batch.group) or self.parallel.is_asynchronous
+        return self.train.deterministic
 
     def moving(self, layers: str) -> list[str]:
         """The parameter groups that a value of sampling.layers stands for, without the frozen ones."""

@@ -2,6 +2,7 @@
 
 import os
 from contextlib import suppress
+from importlib import metadata
 from typing import NamedTuple
 
 import pynvml
@@ -9,6 +10,10 @@ import pynvml
 from mpitrain.job.comm import Comm
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
+UNSEEN_ADVICE = "Install mpitrain's `cuda` extra, and check CUDA_VISIBLE_DEVICES."
+CUDNN = "nvidia-cudnn-cu12"
+TURING, AMPERE = (7, 5), (8, 0)
+"""Compute capabilities."""
 
 
 class Card(NamedTuple):
@@ -45,6 +50,8 @@ def visible_cards() -> list[Card]:
 def show_only_own_card(local_rank: int) -> None:
     """Call it before TensorFlow is imported. With more ranks than cards, ranks share them in turn."""
     if cards := visible_cards():
+        # CUDA would number the fastest card first, and an index would then not mean what it does to NVML.
+        os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
         os.environ[VISIBLE] = cards[local_rank % len(cards)].entry
 
 
@@ -60,4 +67,13 @@ def free_memory(comm: Comm) -> float | None:
     if uuid is not None:
         with suppress(pynvml.NVMLError):
             return pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByUUID(uuid)).free / sharing
+    return None
+
+
+def cudnn_advice(capability: tuple[int, ...]) -> str | None:
+    """What to do if the cuDNN that pip installed has dropped such cards."""
+    with suppress(metadata.PackageNotFoundError):
+        version = metadata.version(CUDNN)
+        if capability < TURING and tuple(map(int, version.split(".")[:2])) >= (9, 11):
+            return f"cuDNN {version} does not support cards before Turing. Run `pip install '{CUDNN}<9.11'`."
     return None

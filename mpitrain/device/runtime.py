@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from mpitrain.device import gpu, processor
 from mpitrain.job.activity import activity
@@ -75,6 +75,8 @@ def _configure_gpu(tf: Any, local_rank: int) -> None:
         device = devices[local_rank % len(devices)]
         tf.config.set_visible_devices(device, "GPU")
         tf.config.experimental.set_memory_growth(device, True)
+        # From Ampere on, float32 products would keep 10 bits. bfloat16 is the way to ask for speed.
+        tf.config.experimental.enable_tensor_float_32_execution(False)
 
 
 def start_tensorflow(comm: Comm, threads: int | None = None, built_in: bool = False) -> int:
@@ -116,22 +118,34 @@ def start_tensorflow_for_api(is_custom: bool) -> None:
             )
 
 
-def has_fast_bfloat16() -> bool:
-    """Whether this rank's device multiplies bfloat16 in hardware. Emulation is slower than float32."""
+class Gpu(NamedTuple):
+    name: str
+    capability: tuple[int, ...]
+
+    @property
+    def has_bfloat16(self) -> bool:
+        return self.capability >= gpu.AMPERE
+
+
+def own_gpu() -> Gpu | None:
+    """The GPU that TensorFlow computes on."""
     import tensorflow as tf
 
-    if gpus := tf.config.get_visible_devices("GPU"):
-        details = tf.config.experimental.get_device_details(gpus[0])
-        return bool(details.get("compute_capability", (0, 0)) >= (8, 0))
-    return processor.multiplies_bfloat16()
+    for device in tf.config.get_visible_devices("GPU"):
+        details = tf.config.experimental.get_device_details(device)
+        return Gpu(details.get("device_name", "a GPU"), tuple(details.get("compute_capability", (0, 0))))
+    return None
+
+
+def has_fast_bfloat16() -> bool:
+    """Whether this rank's device multiplies bfloat16 in hardware. Emulation is slower than float32."""
+    return own.has_bfloat16 if (own := own_gpu()) else processor.multiplies_bfloat16()
 
 
 def choose_kernels(setting: str, is_custom: bool) -> str:
     """`cpu` or `xla`, for a value of train.kernels."""
-    import tensorflow as tf
-
     if setting == "auto":
-        setting = "xla" if tf.config.get_visible_devices("GPU") else "cpu"
+        setting = "xla" if own_gpu() else "cpu"
     if setting == "xla" and is_custom:
         log.info(
             "The xla kernels serve only the built-in networks: this one runs as a plain TensorFlow graph."

@@ -1,9 +1,11 @@
 """What each rank has, and what is wrong with it."""
 
 import importlib
+import json
 import os
 import platform
 import shutil
+import sys
 from collections import Counter
 from importlib import metadata
 from statistics import median
@@ -13,8 +15,10 @@ from mpitrain import __version__
 from mpitrain.device import gpu, processor, runtime
 from mpitrain.doctor import mpi
 from mpitrain.doctor.links import measure_links
+from mpitrain.doctor.trial import reason_of, try_device
 from mpitrain.errors import Failure
 from mpitrain.job import launcher
+from mpitrain.job.activity import activity
 from mpitrain.job.comm import Comm
 
 REQUIRED = ("tensorflow", "numpy", "scipy", "mpi4py", "pydantic", "safetensors", "soundfile", "soxr")
@@ -28,17 +32,29 @@ def _version(package: str) -> str | None:
         return None
 
 
-def _device(comm: Comm, threads: int) -> dict[str, Any]:
-    """Set TensorFlow up as training does, and have it multiply two matrices."""
-    runtime.start_tensorflow(comm, threads, built_in=True)
-    import tensorflow as tf
+def _failure_problems(tried: dict[str, Any], host: str) -> list[str]:
+    """One problem for a device, however many of its trials failed."""
+    if not tried["failures"]:
+        return []
+    what = " and ".join(f"a {name} fails ({cause})" for name, cause in tried["failures"].items())
+    if tried["device"] == "CPU":
+        return [f"On the CPU of {host}, {what}. Install tensorflow again."]
+    advice = tried["advice"] or "Install mpitrain's `cuda` extra, and check the card with nvidia-smi."
+    return [f"On {tried['device']} of {host}, {what}. {advice}"]
 
-    tf.matmul(tf.ones((64, 64)), tf.ones((64, 64))).numpy()
-    device = "CPU"
-    for visible in tf.config.get_visible_devices("GPU"):
-        name = tf.config.experimental.get_device_details(visible).get("device_name", "unnamed")
-        device = f"{gpu.own_uuid(comm.local_rank) or 'GPU ' + visible.name.rpartition(':')[2]} ({name})"
-    return {"device": device, "bfloat16": runtime.has_fast_bfloat16()}
+
+def try_spare_card(card: gpu.Card) -> dict[str, Any]:
+    """In a child process, since a process can be shown its card only once."""
+    try:
+        with activity.long_job():
+            printed = mpi.run([sys.executable, "-m", "mpitrain.doctor.trial"], {gpu.VISIBLE: card.entry})
+        tried = json.loads(printed.splitlines()[-1])
+        if tried["device"] != "CPU":
+            return tried
+        cause = "TensorFlow does not see the card"
+    except Failure as failure:
+        cause = str(failure)[:300]
+    return {"device": card.uuid, "bfloat16": None, "failures": {"trial run": cause}, "advice": None}
 
 
 def _this_rank(comm: Comm) -> dict[str, Any]:
@@ -54,19 +70,21 @@ def _this_rank(comm: Comm) -> dict[str, Any]:
         "nvidia_driver": shutil.which("nvidia-smi") is not None,
         "device": None,
         "bfloat16": None,
+        "failures": None,
+        "advice": None,
         "problems": [],
     }
     # Packages with native code fail in many ways, and each of them is a finding here.
     for package in REQUIRED:
         try:
             if package == "tensorflow":
-                found |= _device(comm, found["threads"])
+                found |= try_device(comm, found["threads"])
+                found["problems"] += _failure_problems(found, found["host"])
             elif package != "mpi4py":
                 importlib.import_module(package)
         except Exception as error:
-            reason = " ".join(f"{type(error).__name__}: {error}".split())[:300]
             found["problems"].append(
-                f"{package} does not work on {found['host']} ({reason}). Install it again."
+                f"{package} does not work on {found['host']} ({reason_of(error)}). Install it again."
             )
     return found
 
@@ -98,10 +116,7 @@ def warnings_of(ranks: list[dict[str, Any]], links: list[dict[str, Any]]) -> lis
         if any(count > 1 for count in gpus.values()):
             warnings.append(f"Ranks share a GPU on {host}. Start one rank for each GPU.")
         if here[0]["nvidia_driver"] and here[0]["device"] == "CPU":
-            warnings.append(
-                f"{host} has NVIDIA's driver, but TensorFlow sees no GPU. "
-                "Install mpitrain's `cuda` extra, and check CUDA_VISIBLE_DEVICES."
-            )
+            warnings.append(f"{host} has NVIDIA's driver, but TensorFlow sees no GPU. {gpu.UNSEEN_ADVICE}")
     if len({(rank["processor"], rank["threads"], rank["bfloat16"]) for rank in ranks if rank["device"]}) > 1:
         warnings.append("The ranks differ in processor, threads or bfloat16. The slowest will set the pace.")
     remote = [link for link in links if link["host"] != ranks[0]["host"]]
@@ -112,7 +127,10 @@ def warnings_of(ranks: list[dict[str, Any]], links: list[dict[str, Any]]) -> lis
 
 
 def examine(comm: Comm) -> dict[str, Any]:
-    """The object that `--json` prints. Collective. Without a launcher, it starts two ranks to test MPI."""
+    """The object that `--json` prints. Collective.
+
+    Without a launcher, it starts two ranks to test MPI, and also tries the cards that this process leaves.
+    """
     launch = launcher.launch()
     found: dict[str, Any] = {"library": None, "launcher": launch.launcher if launch else mpi.find_launcher()}
     links, problems, warnings = [], [], []
@@ -129,11 +147,15 @@ def examine(comm: Comm) -> dict[str, Any]:
             warnings.append("No mpirun on the PATH. Use the cluster's launcher, or `pip install mpich`.")
     except Failure as failure:
         problems.append(str(failure))
+    spare = [] if launch else gpu.visible_cards()[1:]
     ranks = comm.collect(_this_rank(comm))
+    cards = [try_spare_card(card) for card in spare if ranks[0]["device"] not in (None, "CPU")]
+    problems += [problem for card in cards for problem in _failure_problems(card, ranks[0]["host"])]
     return {
         "versions": ranks[0]["versions"],
         "mpi": found,
         "ranks": [{key: value for key, value in rank.items() if key != "problems"} for rank in ranks],
+        "spare_cards": cards,
         "links": links,
         "warnings": warnings + warnings_of(ranks, links),
         "problems": problems + problems_of(ranks),

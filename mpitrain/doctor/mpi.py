@@ -17,7 +17,7 @@ _PRINT_LIBRARY = (
 )
 
 
-def _run(command: list[str]) -> str:
+def run(command: list[str], variables: dict[str, str] | None = None) -> str:
     """The command's output, or a Failure with its error message."""
     try:
         process = subprocess.Popen(
@@ -26,6 +26,7 @@ def _run(command: list[str]) -> str:
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             errors="replace",
+            env=os.environ | (variables or {}),
         )
     except OSError as error:
         raise Failure(error.strerror or str(error)) from None
@@ -48,7 +49,7 @@ def library_version() -> str:
     """The version of the library that mpi4py loads. Raises Failure when there is none."""
     try:
         loaded = comm_module.MPI
-        text = loaded.Get_library_version() if loaded else _run([sys.executable, "-c", _PRINT_LIBRARY])
+        text = loaded.Get_library_version() if loaded else run([sys.executable, "-c", _PRINT_LIBRARY])
     except Failure as failure:
         raise Failure(
             f"No MPI library can be loaded: {str(failure).rstrip('.')}. Load the cluster's MPI module, "
@@ -68,7 +69,7 @@ def find_launcher() -> str | None:
 def try_two_ranks(launcher: str) -> list[dict[str, Any]]:
     """Start two ranks on this machine, and return their link."""
     try:
-        lines = _run([launcher, "-n", "2", sys.executable, "-m", "mpitrain.doctor.links"]).splitlines()
+        lines = run([launcher, "-n", "2", sys.executable, "-m", "mpitrain.doctor.links"]).splitlines()
         links = [link for line in lines if line.startswith("[{") for link in json.loads(line)]
         if not links:
             raise Failure("the ranks did not find each other. Use the mpirun that belongs to the library")

@@ -6,16 +6,21 @@ from typing import Any
 from mpitrain.text import align
 
 
-def _ranks(ranks: list[dict[str, Any]]) -> list[str]:
+def _abilities(tried: dict[str, Any]) -> list[str]:
+    trials = "not run" if tried["failures"] is None else "failed" if tried["failures"] else "passed"
+    return [{True: "yes", False: "no", None: "unknown"}[tried["bfloat16"]], trials]
+
+
+def _ranks(ranks: list[dict[str, Any]], spare_cards: list[dict[str, Any]]) -> list[str]:
     def describe(rank: dict[str, Any]) -> list[str]:
         device = rank["processor"] if rank["device"] == "CPU" else rank["device"] or "unknown"
-        bfloat16 = {True: "yes", False: "no", None: "unknown"}[rank["bfloat16"]]
-        return [rank["host"], device, str(len(rank["cores"])), str(rank["threads"]), bfloat16]
+        return [rank["host"], device, str(len(rank["cores"])), str(rank["threads"]), *_abilities(rank)]
 
-    rows = [["rank", "host", "device", "cores", "threads", "fast bfloat16"]]
+    rows = [["rank", "host", "device", "cores", "threads", "fast bfloat16", "trial step"]]
     for cells, alike in groupby(ranks, describe):
         first, *others = (rank["rank"] for rank in alike)
         rows.append([f"{first}-{others[-1]}" if others else str(first), *cells])
+    rows += [["spare", ranks[0]["host"], card["device"], "", "", *_abilities(card)] for card in spare_cards]
     return align(rows, left=3)
 
 
@@ -42,7 +47,7 @@ def format_findings(found: dict[str, Any]) -> str:
         ["Launcher", found["mpi"]["launcher"] or "none"],
     ]
     lines = align(rows, left=2)
-    lines += ["", *_ranks(found["ranks"]), ""]
+    lines += ["", *_ranks(found["ranks"], found["spare_cards"]), ""]
     if found["links"]:
         lines += [*_links(found["links"]), ""]
     lines += [f"{kind}: {text}" for kind in ("warning", "problem") for text in found[f"{kind}s"]]

@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from mpitrain.device.exhaustion import explaining_exhaustion
+from mpitrain.device.numerics import full_float32
 from mpitrain.errors import InputError
 from mpitrain.job.activity import activity
 from mpitrain.models.convolution import convolve
@@ -26,6 +28,10 @@ LENGTH_BITS = 4
 """Lengths are padded to this many significant bits: by 4% on average, and by an eighth at most."""
 XLA_LENGTH_BITS, XLA_MIN_FRAMES, XLA_ROWS = 2, 256, (4, 16, 64)
 """XLA compiles for each shape, so it gets two lengths in each octave, and a few numbers of rows."""
+MEMORY_ADVICE = (
+    "batch.group bounds only the training step. Start fewer ranks on this machine, or lower "
+    "train.check_frames for a dev check. With an empty CUDA_VISIBLE_DEVICES a command runs on the CPU."
+)
 
 Read = Callable[[int, int, int], np.ndarray]
 """(item, first frame, end frame) → features [end − first, bins]"""
@@ -99,7 +105,8 @@ class Embedder:
         for row, matrix in enumerate(matrices):
             lengths[row] = length = max(len(matrix), self.network.context)
             features[row, :length] = matrix if len(matrix) == length else np.resize(matrix, (length, bins))
-        with activity.long_job():
+        work = f"embedding {rows} × {frames:,} frames with {self.network.config.name}"
+        with activity.long_job(), full_float32(), explaining_exhaustion(work, MEMORY_ADVICE):
             return self._graph(tf.constant(features), tf.constant(lengths)).numpy()[: len(matrices)]
 
     @cached_property

@@ -9,6 +9,7 @@ import numpy as np
 from mpitrain.config.schema import Config
 from mpitrain.data.corpus import open_corpus
 from mpitrain.data.plan import Planner
+from mpitrain.device.numerics import prepare_training
 from mpitrain.device.runtime import choose_kernels, has_fast_bfloat16
 from mpitrain.errors import InputError
 from mpitrain.frontend.record import FrontEnd
@@ -170,6 +171,7 @@ def set_up(
         schedule_steps=config.optim.schedule_steps or steps,
     )  # fmt: skip
     state = _state(earlier, config, steps, now)
+    prepare_training(comm, state.precision, config.is_deterministic, config.seed)
     heads = make_heads(config.loss, network.dim, classes, config.optim.frozen, base)
     with comm.together(), activity.long_job():
         if comm.rank == 0 and not resuming:

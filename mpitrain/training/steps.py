@@ -1,13 +1,14 @@
 """Put the loader, the strategy and the loop together, and run a job's steps."""
 
 import logging
-from contextlib import closing
+from contextlib import AbstractContextManager, closing
 from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
 
 from mpitrain.data.loader import Loader
+from mpitrain.device.exhaustion import explaining_exhaustion
 from mpitrain.job.comm import Comm
 from mpitrain.job.stopping import StopRequests
 from mpitrain.job.timers import Timers
@@ -15,7 +16,7 @@ from mpitrain.optim.parameters import Weights
 from mpitrain.strategies.asynchronous.replay import Cluster
 from mpitrain.strategies.asynchronous.simulated import require_memory
 from mpitrain.strategies.start import run_strategy
-from mpitrain.strategies.stepper import Rank, Stepper
+from mpitrain.strategies.stepper import Rank, Stepper, Task
 from mpitrain.training.cluster import compare_weights
 from mpitrain.training.loop import Loop
 from mpitrain.training.result import write_result
@@ -77,6 +78,25 @@ def _describe(setup: Setup, comm: Comm, residency: str) -> dict[str, Any]:
     } | ({"softsync": config.server.softsync} if config.parallel.is_asynchronous else {})
 
 
+def _explaining_exhaustion(task: Task, comm: Comm) -> AbstractContextManager[None]:
+    """The activations of the segments that pass through the network at once take most of the memory."""
+    config, batch = task.config, task.config.batch
+    ranks = 1 if config.parallel.is_asynchronous else comm.size - config.sampling.scorers
+    rows = batch.group or -(-batch.size // ranks)
+    work = (
+        f"training {config.model.name} in {task.precision} on {rows} segments × "
+        f"{max(task.planner.lengths)} frames at once, of a batch of {batch.size}"
+    )
+    if smaller := [group for group in range(2, rows // 2 + 1) if batch.size % group == 0]:
+        advice = (
+            f"Set batch.group: {smaller[-1]} or less. The batch then stays the same, and only one group is "
+            "in memory at a time. Or lower batch.size or batch.frames, or use data.residency: stream."
+        )
+    else:
+        advice = "No smaller batch.group fits batch.size. Lower batch.frames, or use data.residency: stream."
+    return explaining_exhaustion(work, advice)
+
+
 def run_steps(
     setup: Setup, comm: Comm, folder: RunFolder, stop: StopRequests, arrays: Weights, cluster: Cluster | None
 ) -> None:
@@ -88,7 +108,10 @@ def run_steps(
         if cluster and cluster.record and config.simulate.replay:
             compare_weights(Path(config.simulate.replay), setup.state.step, stepper.weights())
 
-    with closing(Loader(task.corpus, task.planner, config, comm)) as loader:
+    with (
+        _explaining_exhaustion(task, comm),
+        closing(Loader(task.corpus, task.planner, config, comm)) as loader,
+    ):
         if cluster and cluster.simulated:
             size = task.network.layout.size + task.objective.layout.size
             require_memory(config.server, cluster.workers, setup.steps, 4 * size, CHECKPOINT_COPIES)

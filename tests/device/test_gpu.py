@@ -57,6 +57,12 @@ def test_with_one_gpu_per_task_memory_is_divided_only_among_the_ranks_on_the_sam
     assert gpu.free_memory(SimpleNamespace(local_rank=1, collect=lambda own: [*others, own])) == share
 
 
+def test_cuda_is_made_to_number_the_cards_as_nvml_does(machine):
+    machine("1")
+    gpu.show_only_own_card(0)
+    assert os.environ["CUDA_DEVICE_ORDER"] == "PCI_BUS_ID" and gpu.own_uuid(0) == "GPU-aa22"
+
+
 def test_without_the_driver_nothing_changes(machine, monkeypatch):
     def missing():
         raise pynvml.NVMLError(pynvml.NVML_ERROR_LIBRARY_NOT_FOUND)
@@ -64,5 +70,5 @@ def test_without_the_driver_nothing_changes(machine, monkeypatch):
     machine("0,1")
     monkeypatch.setattr(pynvml, "nvmlInit", missing)
     gpu.show_only_own_card(1)
-    assert os.environ[gpu.VISIBLE] == "0,1"
+    assert os.environ == {gpu.VISIBLE: "0,1"}
     assert gpu.free_memory(SimpleNamespace(local_rank=1, collect=lambda own: [own])) is None
