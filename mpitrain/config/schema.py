@@ -19,6 +19,7 @@ NETWORKS = {
 }
 """Each built-in network is the function of its name in this module of models/."""
 STATISTICS = "statistics"
+FACTORY = re.compile(r"\w+(\.\w+)*:\w+")
 
 
 class DataConfig(Section):
@@ -57,7 +58,7 @@ class ModelConfig(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.name not in NETWORKS and not re.fullmatch(r"\w+(\.\w+)*:\w+", self.name):
+        if self.name not in NETWORKS and not FACTORY.fullmatch(self.name):
             raise ValueError(
                 f"model.name: {self.name!r} is not a known network. "
                 f"Use {', '.join(NETWORKS)} or package.module:factory."
@@ -108,6 +109,9 @@ class MulticlassConfig(HeadConfig):
     """The margin rises from 0 between these fractions of the schedule. [0, 0]: no ramp."""
     subcentres: PositiveInt = 1
     """Weight vectors per class. The nearest one gives the class's score (am and aam)."""
+    start: Literal["means", "random"] | None = None
+    """How a class layer starts that train.init does not supply. means: at that model's mean embedding of
+    each speaker. null: means for an imported model, otherwise random."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -135,9 +139,33 @@ class DpldaConfig(HeadConfig):
     """Piggyback training: the backend that scores data.base_vectors. null: calibrated cosine."""
 
 
+class DistillationConfig(HeadConfig):
+    weight: NonNegativeFloat = 0.0
+    """The weight of the pull towards train.init's embedding of the clean, whole utterance."""
+
+
+class OwnConfig(HeadConfig):
+    weight: NonNegativeFloat = 0.0
+    """The weight of a loss of your own."""
+    name: str | None = None
+    """package.module:factory, where factory(dim, classes) returns loss(embeddings, labels)."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.weight and self.name is None:
+            raise ValueError("loss.own.weight: there is no loss to weigh. Set loss.own.name.")
+        if self.name is not None and not FACTORY.fullmatch(self.name):
+            raise ValueError(
+                f"loss.own.name: {self.name!r} names no function. Write package.module:factory, without .py."
+            )
+        return self
+
+
 class LossConfig(Section):
     multiclass: MulticlassConfig = MulticlassConfig()
     dplda: DpldaConfig = DpldaConfig()
+    distillation: DistillationConfig = DistillationConfig()
+    own: OwnConfig = OwnConfig()
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -214,7 +242,7 @@ class TrainConfig(Section):
     check_every: PositiveInt = 500
     """Steps between dev checks."""
     check_frames: PositiveInt = 1000
-    """The dev check embeds at most this many frames of an utterance."""
+    """The dev check and the start of a fine-tuning embed at most this many frames of an utterance."""
     checkpoint_every: PositiveInt = 500
     """Steps between checkpoints."""
     keep_checkpoints: PositiveInt = 3
@@ -263,7 +291,8 @@ class ParallelConfig(Section):
 
 class ScoringConfig(Section):
     method: Literal["cosine", "dplda"] | None = None
-    """The default --method of `eval` and `verify`. null: dplda if the model has that head."""
+    """The default --method of `eval` and `verify`. null: dplda if the model has that head, unless
+    train.init scores by plain cosine."""
 
 
 class Config(Section):
@@ -291,6 +320,8 @@ class Config(Section):
             raise ValueError("optim.schedule: plateau follows the dev loss. Set data.dev.")
         if self.data.dev is None and self.train.final == "best":
             raise ValueError("train.final: the best checkpoint is chosen by the dev loss. Set data.dev.")
+        if self.loss.distillation.weight and not self.train.init:
+            raise ValueError("loss.distillation.weight: this pulls towards a starting model. Set train.init.")
         if not self.loss.dplda.weight:
             for key, used in (
                 ("scoring.method", self.scoring.method == "dplda"),
@@ -322,6 +353,7 @@ class Config(Section):
             (self.parallel.is_asynchronous, "parallel.strategy root or sharded"),
             (not self.loss.multiclass.weight, "a loss.multiclass.weight above 0: that loss gives the scores"),
             (self.loss.dplda.weight and not self.batch.per_speaker, "batch.per_speaker for the DPLDA head"),
+            (self.loss.own.weight, "a loss.own.weight of 0: your loss does not know the rows' weights"),
             (not self.moving(self.sampling.layers), "an optim.lr_scale above 0 for some of sampling.layers"),
         ):
             if refused and self.sampling.kind == "importance":

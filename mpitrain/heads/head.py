@@ -7,7 +7,7 @@ any block of rows can be computed alone, on any rank, and the blocks add up to t
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 START = "start/"
 """Prefix of a head's constants that checkpoints keep, and the model leaves out."""
+START_MEAN = START + "embedding.mean"
+"""The mean that train.init subtracts in scoring. Only a run whose model keeps it has this constant."""
 Measures = dict[str, float | None]
 """By name. None is what the config or the data leave undefined."""
 
@@ -73,6 +75,13 @@ class Pretrained(Protocol):
     def loss(self) -> LossConfig: ...
 
 
+class TrainingSet(NamedTuple):
+    labels: np.ndarray
+    """Each utterance's speaker, which is also its class."""
+    embedded: Callable[[], tuple[np.ndarray, np.ndarray]]
+    """The utterances that train.init can embed, and their embeddings. Slow, and collective."""
+
+
 @dataclass
 class Head(ABC):
     """The loss of the config section `loss.NAME` is the class `HEAD` of heads/NAME.py."""
@@ -84,6 +93,8 @@ class Head(ABC):
     """Of an embedding."""
     classes: Sequence[str]
     frozen: bool
+    compiles = True
+    """Whether the xla kernels may compile its loss."""
 
     def slots(self) -> list[Slot]:
         """Its weights and running statistics, named `NAME.something`."""
@@ -93,6 +104,10 @@ class Head(ABC):
         """Of a new run, on rank 0. Checkpoints also keep any array here that is not a slot's, unchanged."""
         fresh = {slot.name: slot.initial(seed) for slot in self.slots()}
         return fresh | (take_matching(init, fresh) if init else {})
+
+    def values_from_data(self, init: Pretrained, data: TrainingSet) -> Weights:
+        """Of a new run with train.init. They add to the `starting_values`, or replace them. Collective."""
+        return {}
 
     def restore(self, arrays: Weights) -> None:  # noqa: B027
         """On every rank, take sizes and constants from the starting values or from a checkpoint."""
@@ -117,6 +132,16 @@ class Head(ABC):
             for rows in dev.own_blocks(len(dev.plan))
         )
         return {f"loss_{self.name}": dev.total(float(self.loss(own, block).value) for block in blocks)}
+
+
+class TrainingOnlyHead(Head):
+    """Its loss is defined on training batches alone, so the dev check leaves it out."""
+
+    def has_dev_loss(self, labels: np.ndarray) -> bool:
+        return False
+
+    def dev_measures(self, weights: Weights, dev: DevSet) -> Measures:
+        return {}
 
 
 def take_matching(init: Pretrained, fresh: Weights) -> Weights:

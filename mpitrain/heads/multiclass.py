@@ -10,12 +10,15 @@ from tensorflow import Tensor
 
 from mpitrain.config.schema import MulticlassConfig
 from mpitrain.heads.dev import DevSet
-from mpitrain.heads.head import Block, Head, Loss, Measures, Pretrained
+from mpitrain.heads.head import Block, Head, Loss, Measures, Pretrained, TrainingSet
 from mpitrain.optim.parameters import Slot, Weights
+from mpitrain.scoring.pairs import unit
 
 log = logging.getLogger(__name__)
 
 KERNEL, BIAS = "multiclass.kernel", "multiclass.bias"
+SUBCENTRE_SPREAD = 0.1
+"""Sub-centres start this far from their speaker's mean: equal ones would get equal gradients for ever."""
 
 
 def slots(config: MulticlassConfig, dim: int, classes: int) -> list[Slot]:
@@ -28,8 +31,9 @@ def logits(config: MulticlassConfig, weights: Mapping[str, Tensor], embeddings: 
     """Without the margin.  [n, dim] → [n, classes]"""
     if config.kind == "softmax":
         return tf.matmul(embeddings, weights[KERNEL], transpose_b=True) + weights[BIAS]
-    unit = tf.math.l2_normalize
-    cosines = tf.matmul(unit(embeddings, 1), unit(weights[KERNEL], 1), transpose_b=True)
+    cosines = tf.matmul(
+        *(tf.math.l2_normalize(x, 1) for x in (embeddings, weights[KERNEL])), transpose_b=True
+    )
     if config.subcentres > 1:
         classes = weights[KERNEL].shape[0] // config.subcentres
         cosines = tf.reduce_max(tf.reshape(cosines, [-1, classes, config.subcentres]), 2)
@@ -62,10 +66,29 @@ class Multiclass(Head):
         arrays = super().starting_values(seed, None)
         if init:
             arrays |= (taken := self._take(init))
-            log.info(
-                "The class layer is %s.", "the model's" if taken else f"new, for {len(self.classes)} classes"
+            new = f"new, for {len(self.classes)} classes" + ", from the speakers' means" * self._from_means(
+                init
             )
+            log.info("The class layer is %s.", "the model's" if taken else new)
         return arrays
+
+    def _from_means(self, init: Pretrained) -> bool:
+        return (self.config.start or ("random" if init.classes else "means")) == "means"
+
+    def values_from_data(self, init: Pretrained, data: TrainingSet) -> Weights:
+        """Each speaker's mean direction. A class without embeddings, as of another speed, is random."""
+        if not self._from_means(init) or self._take(init):
+            return {}
+        config, (utterances, embeddings) = self.config, data.embedded()
+        sums = np.zeros((len(self.classes), 1, self.dim))
+        np.add.at(sums[:, 0], data.labels[utterances], unit(embeddings))
+        rows = np.random.default_rng(0).normal(0, self.dim**-0.5, (len(sums), config.subcentres, self.dim))
+        known = sums.any(axis=(1, 2))
+        rows[known] *= SUBCENTRE_SPREAD * (config.subcentres > 1)
+        rows[known] += unit(sums[known, 0])[:, None]
+        # Softmax takes plain products, so its rows are scaled to give the logits of the other kinds.
+        length = config.scale / np.linalg.norm(embeddings, axis=1).mean() if config.kind == "softmax" else 1
+        return {KERNEL: (length * rows).reshape(-1, self.dim).astype(np.float32)}
 
     def _take(self, init: Pretrained) -> Weights:
         """The model's rows for these classes, if it has them all and scores them in the same way."""

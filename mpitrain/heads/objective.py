@@ -7,7 +7,7 @@ from typing import NamedTuple
 import tensorflow as tf
 from tensorflow import Tensor
 
-from mpitrain.config.schema import LossConfig
+from mpitrain.config.schema import BatchConfig, LossConfig
 from mpitrain.data.plan import Plan
 from mpitrain.heads.head import Block, Head
 from mpitrain.heads.piggyback import BaseVectors, Piggyback
@@ -23,6 +23,7 @@ def make_heads(
     classes: Sequence[str],
     frozen: Collection[str] = (),
     base: BaseVectors | None = None,
+    batch: BatchConfig | None = None,
 ) -> list[Head]:
     """Those with a weight. They are sorted by name, which fixes the layout of stored parameter vectors."""
     heads: list[Head] = []
@@ -31,6 +32,10 @@ def make_heads(
         fields = name, settings, dim, classes, name in frozen
         if name == "dplda" and base:
             heads.append(Piggyback(*fields, base))
+        elif name == "own" and settings.weight:
+            from mpitrain.heads.own import Own  # It imports Keras, which takes seconds.
+
+            heads.append(Own(*fields, batch or BatchConfig()))
         elif settings.weight:
             heads.append(importlib.import_module(f"mpitrain.heads.{name}").HEAD(*fields))
     return heads
@@ -48,7 +53,8 @@ class Objective:
         self.heads = heads
         self.layout = FlatLayout(slot for head in heads for slot in head.slots())
         self.names = ["loss", *(f"loss_{head.name}" for head in heads)]
-        self.program = tf.function(self._trace, autograph=False, jit_compile=kernels == "xla")
+        compiled = kernels == "xla" and all(head.compiles for head in heads)
+        self.program = tf.function(self._trace, autograph=False, jit_compile=compiled)
 
     def gradients(
         self, vector: Tensor, embeddings: Tensor, plan: Plan, rows: range, margin: float

@@ -30,6 +30,20 @@ class _Call:
 _current: ContextVar[_Call | None] = ContextVar("call", default=None)
 
 
+def import_factory(key: str, name: str) -> Any:
+    """What `package.module:factory`, the value of a config key, stands for."""
+    module, _, factory = name.partition(":")
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    try:
+        return getattr(importlib.import_module(module), factory)
+    except (ImportError, AttributeError) as error:
+        raise InputError(
+            f"{key}: cannot import {name}: {error}. "
+            "Install the module, or put it in the current directory or on PYTHONPATH."
+        ) from None
+
+
 def _group(layer_path: str) -> str:
     return "segment" if any(part.startswith("segment") for part in layer_path.split("/")) else "frames"
 
@@ -86,17 +100,7 @@ class KerasDefinition:
         }
 
     def _build(self) -> Any:
-        module, _, factory = self._name.partition(":")
-        if os.getcwd() not in sys.path:
-            sys.path.append(os.getcwd())
-        try:
-            make = getattr(importlib.import_module(module), factory)
-        except (ImportError, AttributeError) as error:
-            raise InputError(
-                f"model.name: cannot import {self._name}: {error}. "
-                "Install the module, or put it in the current directory or on PYTHONPATH."
-            ) from None
-        model = make(self._bins)
+        model = import_factory("model.name", self._name)(self._bins)
         if not isinstance(model, keras.layers.Layer):
             raise InputError(
                 f"model.name: {self._name} returned a {type(model).__name__}. Return a Keras model."

@@ -4,6 +4,7 @@ import functools
 import logging
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -14,11 +15,14 @@ from mpitrain.heads.dev import DevSet
 from mpitrain.heads.head import Head, Measures
 from mpitrain.heads.objective import LOSS_NAMES
 from mpitrain.inference.embedder import Embedder
+from mpitrain.inference.folder import StoredModel
 from mpitrain.inference.shards import NOT_FINITE, Embedded, embed_on_ranks
 from mpitrain.job.activity import activity
 from mpitrain.job.comm import Comm
 from mpitrain.optim.parameters import Weights
-from mpitrain.scoring.pairs import unit
+from mpitrain.scoring.dplda import Dplda
+from mpitrain.scoring.origin import network_digest
+from mpitrain.scoring.pairs import Cosine, all_pairs, unit
 
 log = logging.getLogger(__name__)
 
@@ -68,6 +72,26 @@ class DevCheck:
         self._note = functools.cache(log.info)
         self._labels = corpus.class_numbers(heads[0].classes)[corpus.labels]
         self.has_loss = any(head.has_dev_loss(self._labels) for head in heads)
+        self._last: dict[str, DevSet] = {}
+
+    def _embedded(self, comm: Comm, weights: Weights) -> DevSet | None:
+        """The start and the result are each measured twice, so the last embeddings are kept."""
+        digest = network_digest(weights)
+        if not all(comm.collect(digest in self._last)):
+            self._embedder.set_weights(weights)
+            if (dev := self._embed(comm)) is None:
+                return None
+            self._last = {digest: dev}
+        return replace(self._last[digest], comm=comm)
+
+    def model_eer(self, comm: Comm, model: StoredModel) -> float | None:
+        """By the model's own DPLDA head, or else by the cosine about its own mean. Collective."""
+        if (dev := self._embedded(comm, model.weights)) is None:
+            return None
+        by_head = model.scoring_method == "dplda" and not model.is_piggyback
+        scorer = Dplda.from_weights(model.weights) if by_head else Cosine(model.weights["embedding.mean"])
+        x = scorer.project(dev.embeddings)
+        return dev.pairs(lambda a, b: all_pairs(scorer, x[a], x[b]))[1]
 
     def _embed(self, comm: Comm) -> DevSet | None:
         corpus = self._corpus
@@ -93,9 +117,8 @@ class DevCheck:
 
     def run(self, comm: Comm, weights: Weights) -> Measures:
         """Collective. `loss` is the weighted sum of those losses that are defined."""
-        self._embedder.set_weights(weights)
         measures: Measures = {}
-        if dev := self._embed(comm):
+        if dev := self._embedded(comm, weights):
             for head in self._heads:
                 measures |= head.dev_measures(weights, dev)
             if "eer" not in measures:  # No head scores pairs, so take the cosine about the dev set's mean.

@@ -52,6 +52,8 @@ class Loop:
             if state.step == 0:
                 if setup.steps == 0:
                     self._check()
+                elif train.init:
+                    self._measure()  # Only to compare with: the best step is one that was trained.
                 self._save(regular=True)
             while state.step < setup.steps and not state.converged:
                 result = self._step(state.step + 1)
@@ -145,16 +147,19 @@ class Loop:
             with self.comm.together():
                 self.folder.save(state, arrays)
 
-    def _check(self) -> None:
-        state, optim = self.state, self._optim
+    def _measure(self) -> float | None:
+        """Run and log the dev check, if there is one. Returns its loss."""
         if self.setup.dev_check is None:
-            return
+            return None
         with self.timers("check"):
             result = self.setup.dev_check.run(self.comm, self.stepper.weights())
+        self.folder.record("check", self.state.step, result)
+        log.info("dev check at step %d: %s", self.state.step, format_measures(result))
         # Ranks on different processors may differ in the last bit, and must still decide alike.
-        loss = self.comm.share(result["loss"])
-        self.folder.record("check", state.step, result)
-        log.info("dev check at step %d: %s", state.step, format_measures(result))
+        return self.comm.share(result["loss"])
+
+    def _check(self) -> None:
+        state, optim, loss = self.state, self._optim, self._measure()
         if loss is not None and (state.best_loss is None or loss < state.best_loss):
             state.best_step, state.best_loss, state.stale_checks = state.step, loss, 0
         elif optim.schedule == "plateau" and state.step % self.config.train.check_every == 0:

@@ -32,6 +32,7 @@ def _require_same_network(config: Config, network: Network, init: StoredModel) -
 def check_inputs(config: Config, init: StoredModel | None) -> None:
     """Find a new run's mistakes before its features are computed, which can take hours."""
     data, dplda = config.data, config.loss.dplda
+    network = None
     # A user's network needs the true number of bins, and stored features tell it only once they are opened.
     if init or not (config.model.is_custom and Path(data.train, "feats.scp").exists()):
         network = Network(config.model, (init.frontend if init else FrontEnd(config.features)).dim)
@@ -48,6 +49,11 @@ def check_inputs(config: Config, init: StoredModel | None) -> None:
     tables = [read_data_dir(path, data.allow_commands) for path in (data.train, data.dev) if path]
     speakers = len(set(tables[0].speakers or ()))
     require_speakers(config.batch, speakers, f"{data.train}: it has {speakers} speaker(s)")
+    if config.loss.own.weight and network:
+        from mpitrain.heads.own import Own
+
+        classes = [""] * speakers * (1 + len(config.augment.other_speeds))
+        Own("own", config.loss.own, network.dim, classes, False, config.batch).slots()
     if data.base_vectors:
         base = read_embeddings(*data.base_vectors, allow_commands=data.allow_commands)
         for table in tables:
@@ -79,6 +85,8 @@ def _obstacles_to_learning(config: Config, network: Network, heads: Layout) -> l
             f"the network cannot learn: batch norm after pooling ({pooled_norms[0]}) turns any two segments "
             f"into +1 and -1. Raise batch.{'group' if batch.group else 'size'} to 8 or more."
         )
+    if config.loss.own.name and not config.loss.own.weight:
+        found.append(f"{config.loss.own.name} is not used: loss.own.weight is 0. Raise it.")
     if config.loss.dplda.weight and batch.per_speaker == batch.size:
         found.append(
             "DPLDA cannot learn: each batch holds one speaker, and so no nontarget pair. "

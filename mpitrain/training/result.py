@@ -5,10 +5,12 @@ import logging
 import numpy as np
 
 from mpitrain.errors import InputError, Stopped
+from mpitrain.heads.head import START_MEAN
 from mpitrain.inference.folder import StoredModel, write_model
 from mpitrain.job.comm import Comm
 from mpitrain.optim.parameters import Weights
 from mpitrain.training.dev_check import embed_patiently
+from mpitrain.training.fine_tuning import report_change
 from mpitrain.training.run.averaging import averaged_steps
 from mpitrain.training.run.checkpoints import Checkpoints
 from mpitrain.training.run.folder import RunFolder
@@ -54,17 +56,13 @@ def _whole(checkpoints: Checkpoints, steps: list[int], last: int) -> list[int]:
     return whole or [last]
 
 
-def write_result(setup: Setup, comm: Comm, folder: RunFolder) -> None:
-    config, steps, weights = setup.task.config, _chosen_steps(setup), {}
-    with comm.together():
-        if comm.rank == 0:
-            steps = _whole(folder.checkpoints, steps, setup.state.step)
-            weights = average(folder.checkpoints, steps)
-    weights = share_arrays(comm, weights)
+def _mean_embedding(setup: Setup, comm: Comm, weights: Weights) -> np.ndarray:
     setup.embedder.set_weights(weights)
     usable = np.asarray(setup.task.planner.usable)
     sample = usable[np.unique(np.linspace(0, len(usable) - 1, MEAN_UTTERANCES).round().astype(int))]
-    embedded = embed_patiently(setup.embedder, setup.task.corpus, sample, config.train.check_frames, comm)
+    embedded = embed_patiently(
+        setup.embedder, setup.task.corpus, sample, setup.task.config.train.check_frames, comm
+    )
     if embedded is None:
         # A job that took no step must not ask for a requeue, or lost data would be waited for without end.
         raise (Stopped if setup.state.step > setup.task.steps_done else InputError)(
@@ -73,8 +71,26 @@ def write_result(setup: Setup, comm: Comm, folder: RunFolder) -> None:
             everywhere=True,
         )
     embeddings = embedded.vectors
-    weights["embedding.mean"] = embeddings.sum(0, dtype=np.float64) / max(len(embeddings), 1)
-    method = config.scoring.method or ("dplda" if config.loss.dplda.weight else "cosine")
+    return embeddings.sum(0, dtype=np.float64) / max(len(embeddings), 1)
+
+
+def _scoring_method(setup: Setup) -> str:
+    """A start that scores by plain cosine is not given up for a DPLDA head that has only just begun."""
+    config, kept = setup.task.config, setup.constants.get(START_MEAN)
+    plain = kept is not None and not (kept.any() or config.loss.dplda.init or config.data.base_vectors)
+    return config.scoring.method or ("dplda" if config.loss.dplda.weight and not plain else "cosine")
+
+
+def write_result(setup: Setup, comm: Comm, folder: RunFolder) -> None:
+    config, steps, weights = setup.task.config, _chosen_steps(setup), {}
+    with comm.together():
+        if comm.rank == 0:
+            steps = _whole(folder.checkpoints, steps, setup.state.step)
+            weights = average(folder.checkpoints, steps)
+    weights = share_arrays(comm, weights)
+    kept = setup.constants.get(START_MEAN)
+    weights["embedding.mean"] = _mean_embedding(setup, comm, weights) if kept is None else kept
+    method = _scoring_method(setup)
     model = StoredModel(
         config.model, setup.task.corpus.frontend, weights, setup.state.classes, method, config.loss, steps[-1]
     )
@@ -84,3 +100,5 @@ def write_result(setup: Setup, comm: Comm, folder: RunFolder) -> None:
         folder.finish(config, setup.state.step)
     source = f"step {steps[0]}" if len(steps) == 1 else f"the mean of steps {', '.join(map(str, steps))}"
     log.info("Done. The model, from %s, is in %s.", source, folder.path / "model")
+    if setup.dev_check and setup.state.start_eer is not None:
+        report_change(config, setup.state.start_eer, setup.dev_check.model_eer(comm, model))

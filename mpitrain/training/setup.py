@@ -23,7 +23,7 @@ from mpitrain.job.comm import Comm
 from mpitrain.models.network import Network
 from mpitrain.optim.parameters import Weights
 from mpitrain.strategies.stepper import Task
-from mpitrain.training import agreement, preflight
+from mpitrain.training import agreement, fine_tuning, preflight
 from mpitrain.training.dev_check import DevCheck
 from mpitrain.training.run import resume
 from mpitrain.training.run.state import RunState
@@ -75,7 +75,7 @@ def _state(earlier: RunState | None, config: Config, steps: int, now: RunState) 
     state = replace(earlier, config=now.config, digests=digests, schedule_steps=length)
     state.precision, state.threads = now.precision, now.threads
     if earlier.digests.get("data.dev") != digests["data.dev"]:
-        state.best_step = state.best_loss = None
+        state.best_step = state.best_loss = state.start_eer = None
     for key in "precision", "threads", "schedule_steps":
         if (before := asdict(earlier)[key]) != getattr(state, key):
             log.warning("%s changes from %s to %s, as the config asks.", key, before, getattr(state, key))
@@ -108,10 +108,10 @@ def _restore_heads(
         name for name in arrays if "/" not in name.removeprefix(START) and name not in network.layout.spans
     ]
     shared = share_arrays(comm, {name: arrays[name] for name in names})
-    with comm.together():
+    with comm.together(), activity.long_job():
         for head in heads:
             head.restore(shared)
-    objective = Objective(heads, kernels)
+        objective = Objective(heads, kernels)
     return objective, {name: array for name, array in shared.items() if name not in objective.layout.spans}
 
 
@@ -172,13 +172,11 @@ def set_up(
     )  # fmt: skip
     state = _state(earlier, config, steps, now)
     prepare_training(comm, state.precision, config.is_deterministic, config.seed)
-    heads = make_heads(config.loss, network.dim, classes, config.optim.frozen, base)
+    heads = make_heads(config.loss, network.dim, classes, config.optim.frozen, base, config.batch)
     with comm.together(), activity.long_job():
         if comm.rank == 0 and not resuming:
             arrays = _starting_values(config, network, heads, init)
     kernels = choose_kernels(config.train.kernels, config.model.is_custom)
-    objective, constants = _restore_heads(comm, network, heads, arrays, kernels)
-    preflight.warn_of_settings(config, network, objective.layout)
     embedder = Embedder(network, network.layout.unpack(np.zeros(network.layout.size, np.float32)), kernels)
     dev_check = None
     if dev is not None:
@@ -186,9 +184,18 @@ def set_up(
         if not dev_check.has_loss and (config.optim.schedule == "plateau" or config.train.final == "best"):
             raise InputError(
                 f"data.dev: {dev.path} gives no loss to follow, since its speakers are new and there is no "
-                "DPLDA head. Use dev utterances of the training speakers.",
+                "DPLDA head. Use dev utterances of the training speakers, with a class layer.",
                 everywhere=True,
             )
+    if init:
+        values = fine_tuning.values_from_start(config, init, heads, corpus, planner.usable, embedder, comm)
+        arrays |= {} if comm.rank else values
+        if dev_check:
+            state.start_eer = dev_check.model_eer(comm, init)
+        else:
+            log.info("Set data.dev to other speakers to measure whether this run improves on its start.")
+    objective, constants = _restore_heads(comm, network, heads, arrays, kernels)
+    preflight.warn_of_settings(config, network, objective.layout)
     task = Task(
         config,
         corpus,

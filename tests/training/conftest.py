@@ -21,10 +21,8 @@ def speech(speakers, takes):
     }
 
 
-@pytest.fixture
-def here(tmp_path, monkeypatch):
-    """The current directory, with train/, dev/, others/ (other speakers) and a config.yaml."""
-    monkeypatch.chdir(tmp_path)
+def make_here():
+    """In the current directory: train/, dev/, others/ (other speakers) and a config.yaml."""
     sets.stored(Path("train"), speech(range(12), range(5)))
     sets.stored(Path("dev"), speech(range(12), range(5, 8)))
     sets.stored(Path("others"), speech(range(20, 30), range(3)))
@@ -39,4 +37,10 @@ def here(tmp_path, monkeypatch):
         "parallel": {"threads": 1},
     }
     Path("config.yaml").write_text(json.dumps(config))
+
+
+@pytest.fixture
+def here(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    make_here()
     return tmp_path

@@ -30,6 +30,8 @@ class RunState:
     skips_in_a_row: int = 0
     rollbacks: int = 0
     simulated: bool = False
+    start_eer: float | None = None
+    """Of train.init on the dev set, as that model scores."""
 
     @property
     def protected(self) -> set[int]:

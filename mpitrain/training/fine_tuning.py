@@ -1,0 +1,65 @@
+"""What a run takes from the model of train.init beside its network, and how the result compares with it."""
+
+import functools
+import logging
+from collections.abc import Sequence
+
+import numpy as np
+
+from mpitrain.config.schema import Config
+from mpitrain.data.corpus import Corpus
+from mpitrain.errors import InputError
+from mpitrain.heads.head import START_MEAN, Head, TrainingSet
+from mpitrain.inference.embedder import Embedder
+from mpitrain.inference.folder import StoredModel
+from mpitrain.job.comm import Comm
+from mpitrain.optim.parameters import Weights
+from mpitrain.training.dev_check import embed_patiently
+
+log = logging.getLogger(__name__)
+
+
+def values_from_start(
+    config: Config,
+    init: StoredModel,
+    heads: Sequence[Head],
+    corpus: Corpus,
+    usable: np.ndarray,
+    embedder: Embedder,
+    comm: Comm,
+) -> Weights:
+    """The heads' values that follow from the start's embeddings, and its mean if that stays. Collective."""
+
+    @functools.cache
+    def embedded() -> tuple[np.ndarray, np.ndarray]:
+        log.info("Embedding %s utterances with the starting model.", f"{len(usable):,}")
+        embedder.set_weights(init.weights)
+        found = embed_patiently(embedder, corpus, usable, config.train.check_frames, comm)
+        if found is None or not len(found.vectors):
+            raise InputError(
+                f"{corpus.path}: {config.train.init} can embed none of it. Run `mpitrain validate` on it.",
+                everywhere=True,
+            )
+        return found.spans[:, 0], found.vectors
+
+    # Zeros mean a plain cosine, as other toolkits score. Distillation keeps the start's embedding space,
+    # whose mean is better known than that of a few new speakers.
+    mean = init.weights["embedding.mean"]
+    arrays = {START_MEAN: mean} if config.loss.distillation.weight or not mean.any() else {}
+    for head in heads:
+        arrays |= head.values_from_data(init, TrainingSet(corpus.labels, embedded))
+    return arrays
+
+
+def report_change(config: Config, before: float, after: float | None) -> None:
+    """The dev EERs of the start and of the result, each as that model scores."""
+    if after is None:
+        return
+    if after <= before:
+        log.info(f"EER on {config.data.dev}: {before:.2%} for the starting model, {after:.2%} for this one.")
+    else:
+        log.warning(
+            f"the result is worse than its start: the EER on {config.data.dev} rose from {before:.2%} to "
+            f"{after:.2%}. Keep using {config.train.init}, or start a new run with a lower optim.lr, fewer "
+            "steps or a higher loss.distillation.weight."
+        )
