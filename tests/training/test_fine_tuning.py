@@ -127,7 +127,8 @@ def test_fine_tuning_with_an_own_loss_is_the_same_on_two_ranks_and_after_a_stop(
     tune(*settings, "train.steps=3", "run_dir=root")
     assert_same_run(Path("root"), Path("run"))
     for found, expected in zip(*(metrics(Path(run), "step") for run in ("sharded", "run")), strict=True):
-        assert found == pytest.approx(expected, rel=1e-3)
+        for key in "loss", "loss_own", "loss_distillation", "grad_norm":
+            assert found[key] == pytest.approx(expected[key], rel=1e-3)
     assert model.weights["own.0"] != 10
 
     Path("prototypical.py").unlink()
