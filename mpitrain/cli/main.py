@@ -34,6 +34,7 @@ COMMANDS = {
     "calibrate": "train calibration, or fusion of several score files",
     "metrics": "EER and detection costs of a score file",
     "verify": "compare two audio files",
+    "import": "make a model folder from another toolkit's checkpoint",
     "export": "write a model as ONNX or SavedModel, front end included",
     "report": "compare runs on one HTML page",
     "measure": "loss and gradient norm of each utterance, and the likeliest wrong labels",

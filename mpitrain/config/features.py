@@ -58,6 +58,8 @@ class FeaturesConfig(Section):
     """Subtract each frame's mean."""
     snip_edges: bool = True
     """true keeps the frames that fit in the audio; false centres them and mirrors the audio at its ends."""
+    mel_floor: float | None = Field(default=None, gt=0)
+    """The least energy of a mel bin, for 16-bit samples. null: Kaldi's 1.2e-7. 3D-Speaker's equals 128."""
     kaldi_conf: Path | None = None
     """The mfcc.conf or fbank.conf that made the stored features. It replaces the settings above."""
     normalise: Literal["crop", "sliding", "global", "none"] = "crop"

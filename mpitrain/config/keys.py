@@ -26,7 +26,7 @@ _LARGEST = {
     **dict.fromkeys(("train.steps", "optim.schedule_steps"), 10**38),
     **dict.fromkeys(("sampling.max_age", "sampling.utterances", "sampling.interval"), 10**18),
     **dict.fromkeys(("batch.size", "batch.frames", "simulate.workers"), 10**6),
-    **dict.fromkeys(("model.width", "loss.dplda.dim", "loss.multiclass.subcentres"), 10**5),
+    **dict.fromkeys(("model.width", "model.dim", "loss.dplda.dim", "loss.multiclass.subcentres"), 10**5),
     "parallel.threads": 4096,
 }
 

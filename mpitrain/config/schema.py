@@ -15,9 +15,10 @@ PathText = Annotated[str, Field(min_length=1)]
 NETWORKS = {
     "xvector": "xvector",
     "ecapa": "ecapa",
-    "resnet34": "resnet",
+    "campplus": "campplus",
+    **{f"resnet{depth}": "resnet" for depth in (18, 34, 50, 101, 152, 221, 293)},
 }
-"""Each built-in network is the function of its name in this module of models/."""
+"""For each built-in network, its module in models/, which defines it in a function of the module's name."""
 STATISTICS = "statistics"
 FACTORY = re.compile(r"\w+(\.\w+)*:\w+")
 
@@ -44,13 +45,20 @@ class DataConfig(Section):
 
 class ModelConfig(Section):
     name: str = "xvector"
-    """xvector, ecapa, resnet34, or package.module:factory for a Keras model of your own."""
+    """xvector, ecapa, campplus, resnet18, 34, 50, 101, 152, 221 or 293, or package.module:factory for a
+    Keras model of your own."""
     width: PositiveInt | None = None
-    """Channels. null: 512 for xvector and ecapa, 32 for resnet34."""
+    """Channels. null: 512 for xvector and ecapa, 32 for campplus and the ResNets."""
+    dim: PositiveInt | None = None
+    """The embedding's length. null: the width for xvector, 192 for ecapa, 512 for campplus, 256 for the
+    ResNets."""
     embedding_layer: Literal[1, 2] = 2
     """Which segment layer of the x-vector gives the embedding: 1 as in Kaldi, 2 as in WeSpeaker."""
     pooling: Literal["statistics", "attentive"] | None = None
     """Pooling over time. null: attentive for ecapa, statistics for the others."""
+    variance: Literal["biased", "unbiased", "speechbrain"] = "biased"
+    """The variance over T frames. biased: divided by T, as in Kaldi. unbiased: by T - 1 and with a lower
+    floor, as in WeSpeaker and 3D-Speaker. speechbrain: by T, with almost no floor."""
 
     @property
     def is_custom(self) -> bool:

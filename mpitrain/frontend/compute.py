@@ -52,7 +52,8 @@ def _analyse(frontend: FrontEnd, samples: Tensor, portable: bool) -> tuple[Tenso
     energy = tf.math.log(tf.maximum(tf.reduce_sum(tf.square(x), axis=2, keepdims=True), FLOOR))
     x -= settings.preemphasis * tf.concat([x[:, :, :1], x[:, :, :-1]], axis=2)
     power = _power(frontend, x * _constant(filters.window(frontend)), portable)
-    features = tf.math.log(tf.maximum(tf.matmul(power, _constant(filters.mel_matrix(frontend))), FLOOR))
+    mel = tf.matmul(power, _constant(filters.mel_matrix(frontend)))
+    features = tf.math.log(tf.maximum(mel, settings.mel_floor or FLOOR))
     if settings.kind == "mfcc":
         features = tf.matmul(features, _constant(filters.cepstral_matrix(frontend)))
     if settings.use_energy:

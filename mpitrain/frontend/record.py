@@ -20,12 +20,14 @@ def spectral_settings(settings: FeaturesConfig) -> dict[str, Any]:
     values |= {"high_hz": settings.top_hz, "cepstra": settings.cepstra or settings.bins}
     if settings.kind == "fbank":
         del values["cepstra"], values["lifter"]
+    if settings.mel_floor is None:
+        del values["mel_floor"]  # Cache entries from before this key keep their names.
     return values
 
 
 def differences(ours: FeaturesConfig, theirs: FeaturesConfig) -> str:
     """Such as `bins 80 against 40`; empty when both give the same stored features."""
-    a, b = spectral_settings(ours), spectral_settings(theirs)
+    a, b = (spectral_settings(each) | {"mel_floor": each.mel_floor} for each in (ours, theirs))
     return ", ".join(f"{key} {a[key]} against {b[key]}" for key in a if key in b and a[key] != b[key])
 
 

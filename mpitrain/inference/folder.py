@@ -28,6 +28,8 @@ class StoredModel:
     scoring_method: str
     loss: LossConfig
     step: int
+    origin: dict[str, str] | None = None
+    """Of an imported model: its source, toolkit, file and that file's SHA-256."""
 
     @property
     def is_piggyback(self) -> bool:
@@ -56,7 +58,7 @@ def write_model(folder: Path, stored: StoredModel) -> None:
         "loss": stored.loss.model_dump(mode="json"),
         "scoring_method": stored.scoring_method,
         "classes": list(stored.classes),
-    }
+    } | ({"origin": stored.origin} if stored.origin else {})
     with publishing(Path(folder), [WEIGHTS, RECORD]) as scratch:
         write_atomically(scratch / WEIGHTS, weights)
         write_atomically(scratch / RECORD, json.dumps(record, indent=2, ensure_ascii=False) + "\n")
@@ -98,6 +100,7 @@ def read_model(model: str | Path, allow_code: bool = False) -> StoredModel:
             str(record["scoring_method"]),
             LossConfig(**record["loss"]),
             int(record["step"]),
+            origin=record.get("origin"),
         )
 
 

@@ -43,4 +43,4 @@ def ecapa(layers: Layers, features: Tensor, config: ModelConfig) -> Tensor:
         pooled = layers.statistics(merged)
     else:
         pooled = layers.attentive_statistics("frames.attention", merged)
-    return layers.dense("segment.1", layers.norm("segment.norm", pooled, affine=True), DIM)
+    return layers.dense("segment.1", layers.norm("segment.norm", pooled, affine=True), config.dim or DIM)

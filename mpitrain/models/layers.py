@@ -5,7 +5,7 @@ are [B, T, F, C]. A weight's name starts with its group, `frames` or `segment`.
 """
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 from tensorflow import Tensor
@@ -14,16 +14,33 @@ from mpitrain.models.convolution import Geometry, Product, convolve
 from mpitrain.optim.parameters import Slot
 
 NORM_EPSILON = 1e-5
-VARIANCE_FLOOR = 1e-5
-"""Added to a pooled variance: the square root has no finite derivative at silence."""
 
 
 def as_float(x: Tensor) -> Tensor:
     return tf.cast(x, tf.float32)
 
 
-def deviation(variance: Tensor) -> Tensor:
-    return tf.sqrt(tf.maximum(variance, 0.0) + VARIANCE_FLOOR)
+class Deviation(NamedTuple):
+    """√(max(variance, least) + added). Without a floor, the root has no finite derivative at silence."""
+
+    least: float = 0.0
+    added: float = 0.0
+    unbiased: bool = False
+
+    def __call__(self, variance: Tensor, frames: Any = None) -> Tensor:
+        """`variance` is the mean square over `frames`."""
+        if self.unbiased:
+            variance *= frames / tf.maximum(frames - 1.0, 1.0)
+        return tf.sqrt(tf.maximum(variance, self.least) + self.added)
+
+
+DEVIATIONS = {
+    "biased": (Deviation(added=1e-5), Deviation(added=1e-5)),
+    "unbiased": (Deviation(added=1e-7, unbiased=True), Deviation(least=1e-7)),
+    "speechbrain": (Deviation(least=1e-12), Deviation(least=1e-12)),
+}
+"""For each `model.variance`: without attention, and with it. Batch norm after pooling magnifies the floor of
+a constant channel 300 times, so imported weights need the one that they were trained with."""
 
 
 class Layers:
@@ -36,6 +53,7 @@ class Layers:
     ) -> None:
         self.weights, self.lengths, self._product = weights, lengths, product
         self.kernel_shapes: dict[str, tuple[int, ...]] = {}
+        self.deviation, self.attentive_deviation = DEVIATIONS["biased"]
 
     def weight(self, slot: Slot) -> Tensor:
         return self.weights[slot.name]
@@ -97,9 +115,9 @@ class Layers:
 
     # Layers made of those pieces.
 
-    def dense(self, name: str, x: Tensor, size: int) -> Tensor:
-        kernel = self.kernel(name, x.shape[-1], size)
-        return tf.matmul(x, kernel) + self.bias(name)
+    def dense(self, name: str, x: Tensor, size: int, biased: bool = True) -> Tensor:
+        y = tf.matmul(x, self.kernel(name, x.shape[-1], size))
+        return y + self.bias(name) if biased else y
 
     def conv(
         self,
@@ -138,11 +156,13 @@ class Layers:
         return tf.reduce_sum(x * self.mask(x), 0) / as_float(self.lengths)[:, None]
 
     def statistics(self, x: Tensor) -> Tensor:
-        """Mean and deviation over the real frames, the variance divided by T.  [T, B, C] → [B, 2C]"""
+        """Mean and deviation over the real frames.  [T, B, C] → [B, 2C]"""
         if self.lengths is None:
-            return self.fused(_statistics, x)
-        mean = self.mean(x)
-        return tf.concat([mean, deviation(self.mean(tf.math.squared_difference(x, mean)))], 1)
+            (mean, variance), frames = self.fused(_moments, x), tf.shape(x)[0]
+        else:
+            mean, frames = self.mean(x), self.lengths[:, None]
+            variance = self.mean(tf.math.squared_difference(x, mean))
+        return tf.concat([mean, self.deviation(variance, as_float(frames))], 1)
 
     def attentive_statistics(self, name: str, x: Tensor) -> Tensor:
         """Mean and deviation under a weight for each frame and channel, which also sees the whole segment.
@@ -155,30 +175,30 @@ class Layers:
         logits, bias = self.conv(f"{name}.logits", hidden, x.shape[-1]), self.bias(f"{name}.logits")
         if self.lengths is not None:
             logits += (self.mask(x) - 1.0) * 1e9
-        return self.fused(_attend, x, logits, bias)
+        mean, variance = self.fused(_attend, x, logits, bias)
+        return tf.concat([mean, self.attentive_deviation(variance)], 1)
 
 
 def _mean(x: Tensor) -> Tensor:
     return tf.reduce_mean(as_float(x), 0)
 
 
-def _statistics(x: Tensor) -> Tensor:
+def _moments(x: Tensor) -> tuple[Tensor, Tensor]:
     mean = _mean(x)
-    return tf.concat([mean, deviation(tf.reduce_mean(tf.square(as_float(x) - mean), 0))], 1)
+    return mean, tf.reduce_mean(tf.square(as_float(x) - mean), 0)
 
 
 def _tanh_of_sum(x: Tensor, offset: Tensor) -> Tensor:
     return tf.cast(tf.tanh(as_float(x) + offset), x.dtype)
 
 
-def _attend(x: Tensor, logits: Tensor, bias: Tensor) -> Tensor:
+def _attend(x: Tensor, logits: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
     x, logits = as_float(x), as_float(logits) + bias
     weights = tf.exp(logits - tf.stop_gradient(tf.reduce_max(logits, 0)))
     total = tf.reduce_sum(weights, 0)
     mean = tf.reduce_sum(weights * x, 0) / total
     # The gradient through the mean is Σ w·(x − mean) = 0, so leaving it out saves a pass.
-    variance = tf.reduce_sum(weights * tf.square(x - tf.stop_gradient(mean)), 0) / total
-    return tf.concat([mean, deviation(variance)], 1)
+    return mean, tf.reduce_sum(weights * tf.square(x - tf.stop_gradient(mean)), 0) / total
 
 
 def rectify(x: Tensor, bias: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ import tensorflow as tf
 from tensorflow import Tensor
 
 from mpitrain.config.schema import NETWORKS, ModelConfig
-from mpitrain.models.layers import Layers
+from mpitrain.models.layers import DEVIATIONS, Layers
 from mpitrain.optim.flat import FlatLayout
 from mpitrain.optim.parameters import Slot, Weights
 
@@ -47,8 +47,9 @@ class Network:
             self._definition: Definition = self._custom
             self.context = self._custom.context
         else:
-            module = importlib.import_module(f"mpitrain.models.{NETWORKS[config.name]}")
-            self._definition, self.context = getattr(module, config.name), getattr(module, "MIN_FRAMES", 1)
+            module_name = NETWORKS[config.name]
+            module = importlib.import_module(f"mpitrain.models.{module_name}")
+            self._definition, self.context = getattr(module, module_name), getattr(module, "MIN_FRAMES", 1)
         survey = _Survey()
         self.dim = int(self.apply(survey, tf.zeros([2, self.context, bins])).shape[1])
         self.layout = FlatLayout(survey.slots.values())
@@ -62,6 +63,7 @@ class Network:
         return weights | (self._custom.initial_weights(seed) if self._custom else {})
 
     def apply(self, layers: Layers, features: Tensor) -> Tensor:
+        layers.deviation, layers.attentive_deviation = DEVIATIONS[self.config.variance]
         return self._definition(layers, tf.convert_to_tensor(features), self.config)
 
     def embed(self, weights: Mapping[str, Tensor], features: Tensor, lengths: Tensor | None = None) -> Tensor:

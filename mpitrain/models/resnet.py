@@ -1,4 +1,4 @@
-"""ResNet34 over the time-frequency image, pooled over time."""
+"""ResNets over the time-frequency image, pooled over time."""
 
 import tensorflow as tf
 from tensorflow import Tensor
@@ -6,31 +6,61 @@ from tensorflow import Tensor
 from mpitrain.config.schema import ModelConfig
 from mpitrain.models.layers import Layers
 
-BLOCKS = 3, 4, 6, 3
+BASIC = {"resnet18": (2, 2, 2, 2), "resnet34": (3, 4, 6, 3)}
+BOTTLENECK = {
+    "resnet50": (3, 4, 6, 3),
+    "resnet101": (3, 4, 23, 3),
+    "resnet152": (3, 8, 36, 3),
+    "resnet221": (6, 16, 48, 3),
+    "resnet293": (10, 20, 64, 3),
+}
+"""The blocks of each stage."""
 DIM = 256
 
+Strides = tuple[int, int]
 
-def _block(layers: Layers, name: str, x: Tensor, channels: int) -> Tensor:
-    stride, lengths = channels // x.shape[-1], layers.lengths
-    y = layers.conv(f"{name}.1", x, channels, 3, strides=(stride, stride))
-    y = layers.norm(f"{name}.1.norm", y, affine=True, relu=True)
-    if stride > 1:
+
+def conv_norm_relu(
+    layers: Layers, name: str, x: Tensor, channels: int, size: int, strides: Strides = (1, 1)
+) -> Tensor:
+    x = layers.conv(name, x, channels, size, strides=strides)
+    return layers.norm(f"{name}.norm", x, affine=True, relu=True)
+
+
+def block(
+    layers: Layers, name: str, x: Tensor, channels: int, strides: Strides, bottleneck: bool = False
+) -> Tensor:
+    lengths = layers.lengths
+    if bottleneck:
+        y = conv_norm_relu(layers, f"{name}.1", x, channels, 1)
+        y = conv_norm_relu(layers, f"{name}.2", y, channels, 3, strides)
+        last, size, channels = f"{name}.3", 1, 4 * channels
+    else:
+        y = conv_norm_relu(layers, f"{name}.1", x, channels, 3, strides)
+        last, size = f"{name}.2", 3
+    if strides != (1, 1) or channels != x.shape[-1]:
         layers.lengths = lengths  # The shortcut starts from the block's input again.
-        x = layers.conv(f"{name}.skip", x, channels, strides=(stride, stride))
+        x = layers.conv(f"{name}.skip", x, channels, strides=strides)
         x = layers.norm(f"{name}.skip.norm", x, affine=True)
-    y = layers.conv(f"{name}.2", y, channels, 3)
-    return layers.norm(f"{name}.2.norm", y, affine=True, residual=x, relu=True)
+    y = layers.conv(last, y, channels, size)
+    return layers.norm(f"{last}.norm", y, affine=True, residual=x, relu=True)
 
 
-def resnet34(layers: Layers, features: Tensor, config: ModelConfig) -> Tensor:
+def as_frames(image: Tensor) -> Tensor:
+    """[B, T, F, C] → [T, B, F·C]"""
+    x = tf.transpose(image, [1, 0, 2, 3])
+    return tf.reshape(x, [tf.shape(x)[0], tf.shape(x)[1], x.shape[2] * x.shape[3]])
+
+
+def resnet(layers: Layers, features: Tensor, config: ModelConfig) -> Tensor:
     width = config.width or 32
-    x = layers.conv("frames.stem", layers.enter(features)[..., None], width, 3)
-    x = layers.norm("frames.stem.norm", x, affine=True, relu=True)
-    for stage, blocks in enumerate(BLOCKS):
-        for block in range(blocks):
-            x = _block(layers, f"frames.stage{stage + 1}.block{block + 1}", x, width << stage)
-    x = tf.transpose(x, [1, 0, 2, 3])
-    x = tf.reshape(x, [tf.shape(x)[0], tf.shape(x)[1], x.shape[2] * x.shape[3]])
+    x = conv_norm_relu(layers, "frames.stem", layers.enter(features)[..., None], width, 3)
+    for stage, blocks in enumerate((BASIC | BOTTLENECK)[config.name]):
+        for index in range(blocks):
+            name, stride = f"frames.stage{stage + 1}.block{index + 1}", 2 if stage and not index else 1
+            x = block(layers, name, x, width << stage, (stride, stride), config.name in BOTTLENECK)
     if config.pooling == "attentive":
-        return layers.dense("segment.1", layers.attentive_statistics("frames.attention", x), DIM)
-    return layers.dense("segment.1", layers.statistics(x), DIM)
+        pooled = layers.attentive_statistics("frames.attention", as_frames(x))
+    else:
+        pooled = layers.statistics(as_frames(x))
+    return layers.dense("segment.1", pooled, config.dim or DIM)

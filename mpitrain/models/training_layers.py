@@ -17,7 +17,7 @@ from mpitrain.models.batch_norm import (
 )
 from mpitrain.models.convolution import Geometry, Product
 from mpitrain.models.cpu.convolution import for_training
-from mpitrain.models.layers import NORM_EPSILON, Layers, deviation
+from mpitrain.models.layers import NORM_EPSILON, Layers
 
 
 class TrainingLayers(Layers):
@@ -103,4 +103,5 @@ class TrainingLayers(Layers):
         mean, variance = row_moments(self.exchange, means, variances, self.row_weights)
         self._observe(name, mean, variance)
         inverse = tf.math.rsqrt(variance + NORM_EPSILON)
-        return tf.concat([(means - mean) * inverse, deviation(variances * inverse * inverse)], 1)
+        deviations = self.deviation(variances * inverse * inverse, float(x.shape[0]))
+        return tf.concat([(means - mean) * inverse, deviations], 1)

@@ -13,6 +13,7 @@ MIN_FRAMES = 1 + sum((taps - 1) * dilation for taps, dilation in WINDOWS)
 
 def xvector(layers: Layers, features: Tensor, config: ModelConfig) -> Tensor:
     width = config.width or 512
+    dim = config.dim or width
     x = layers.enter(tf.transpose(features, [1, 0, 2]))
     for number, (taps, dilation) in enumerate(WINDOWS, 1):
         name = f"frames.{number}"
@@ -24,7 +25,7 @@ def xvector(layers: Layers, features: Tensor, config: ModelConfig) -> Tensor:
         pooled = layers.attentive_statistics("frames.attention", x)
     else:
         pooled = layers.pooled_norm("frames.5.norm", x, bias)
-    first = layers.dense("segment.1", pooled, width)
+    first = layers.dense("segment.1", pooled, dim)
     if config.embedding_layer == 1:
         return first
-    return layers.dense("segment.2", layers.norm("segment.1.norm", tf.nn.relu(first), affine=False), width)
+    return layers.dense("segment.2", layers.norm("segment.1.norm", tf.nn.relu(first), affine=False), dim)

@@ -64,6 +64,8 @@ def _ignored_settings(config: Config, network: Network) -> list[str]:
     model, default = config.model, ModelConfig()
     keys = {
         "model.width": model.is_custom and model.width,
+        "model.dim": model.is_custom and model.dim,
+        "model.variance": model.is_custom and model.variance != default.variance,
         "model.pooling": model.is_custom and model.pooling,
         "model.embedding_layer": model.name != "xvector" and model.embedding_layer != default.embedding_layer,
         "train.precision": model.is_custom and config.train.precision == "bfloat16",

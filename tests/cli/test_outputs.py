@@ -37,6 +37,7 @@ WRITE_A_FOLDER = {
     "backend vectors/xvector.scp train/utt2spk {}": "mean.vec transform.mat plda backend.json",
     "export run {}": "saved_model.pb fingerprint.pb variables/variables.index assets/a",
     "features train {}": "feats.scp feats.0.ark wav.scp utt2spk frontend.json bad_utterances.tsv",
+    "import train/wav.scp {}": "model.json weights.safetensors",
     "prepare train {}": "wav.scp utt2spk spk2utt utt2session",
     "split train {}": "train/wav.scp dev/wav.scp test/trials",
     "synth {}": "train/wav.scp dev/wav.scp test/trials config.yaml",

@@ -87,8 +87,8 @@ class TappedLayers(Layers):
         self._in_image = x.shape.rank == 4
         return super().norm(name, x, **steps)
 
-    def dense(self, name: str, x: Tensor, size: int) -> Tensor:
-        y = super().dense(name, x, size)
+    def dense(self, name: str, x: Tensor, size: int, biased: bool = True) -> Tensor:
+        y = super().dense(name, x, size, biased)
         if self._counts(name):
             self.taps.append(Tap(y, lambda delta: row_squares(x) * row_squares(delta)))
         return y

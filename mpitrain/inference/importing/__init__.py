@@ -1,0 +1,1 @@
+"""`mpitrain import`: other toolkits' checkpoints as model folders, without PyTorch."""
