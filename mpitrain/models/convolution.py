@@ -60,6 +60,9 @@ def convolve(x: Tensor, kernel: Tensor, geometry: Geometry) -> Tensor:
     kernel, (strides, dilation, padding) = tf.cast(kernel, x.dtype), geometry
     if x.shape.rank == 3:
         return _conv2d(geometry.pad(x)[None], kernel[:, None], (strides[0], 1), "VALID", dilation)[0]
+    if kernel.shape[0] == 1 and strides != (1, 1) and not padding:
+        # oneDNN's gradient of a strided 1 × 1 convolution overruns a buffer when there are few channels.
+        x, strides = x[:, :: strides[0], :: strides[1]], (1, 1)
     # With a stride, SAME would pad by an amount that depends on the length.
     if strides == (1, 1) and 2 * padding == dilation * (kernel.shape[0] - 1):
         return _conv2d(x, kernel, strides, "SAME", dilation)
