@@ -1,18 +1,17 @@
-"""Crops that are computed from audio, with the speed, room and noises that the plan drew."""
+"""Reading the audio of an augmented crop: its speech, and the room and noises that the plan drew."""
 
 import functools
 import math
 
 import numpy as np
-import soxr
 
 from mpitrain.config.schema import Config
 from mpitrain.data.corpus import Corpus
 from mpitrain.data.effects import NOISES
 from mpitrain.data.sounds import corpus_sounds, listed_sounds
 from mpitrain.frontend import acoustics, telephone
-from mpitrain.frontend.compute import analyser
-from mpitrain.frontend.frames import mirrored, samples_needed, select_frames, span_needed
+from mpitrain.frontend.frames import mirrored, samples_needed, span_needed
+from mpitrain.frontend.segment import Segment
 from mpitrain.job.comm import Comm
 
 GENERATED_NOISES, NOISE_SECONDS = 64, 4
@@ -33,10 +32,15 @@ class Augmenter:
             if (part := getattr(config.augment, name)).probability and part.source is not None
         }
         self.speech = corpus_sounds(corpus, config.data, comm)
-        self._analyse = analyser(self._frontend)
+        self.room_samples = 0
+        """The length of the longest room."""
+        if rooms := self._lists.get("reverb"):
+            self.room_samples = min(int(rooms.lengths.max()), LONGEST_ROOM_SECONDS * self._rate)
+        elif config.augment.reverb.probability:
+            self.room_samples = int(acoustics.GENERATED_ROOM_SECONDS[1] * self._rate)
 
-    def crop(self, i: int, start: int, frames: int, speed: float, effect: np.void | None) -> np.ndarray:
-        """As `Corpus.crop`. The clean audio decides which frames are voiced."""
+    def read(self, i: int, start: int, frames: int, speed: float, effect: np.void | None) -> Segment:
+        """The clean audio decides which frames are voiced."""
         if not (length := self.speech.lengths.item(i)):
             raise self._corpus.unreadable(i, self.speech.failed.get(i, "its audio is empty."))
         total = max(self._frontend.count_frames(int(length / speed)), 1)
@@ -46,39 +50,38 @@ class Augmenter:
             times = times[kept] if kept.any() else times
         start = max(min(start, len(times) - frames), 0)
         times = times[start : start + frames]
-        samples = self._speech(
-            i, *samples_needed(self._frontend, *span_needed(self._frontend, times, total)), speed
-        )
+        first, stop = samples_needed(self._frontend, *span_needed(self._frontend, times, total))
+        speech = self._speech(i, first, stop, speed)
+        segment = Segment(speech, self.speech.scales.item(i), speed, stop - first, times, total)
         if effect is not None:
-            samples = self._apply(samples, effect, self._corpus.labels.item(i))
-        return select_frames(self._frontend, self._analyse(samples)[0], times, total)
+            self._add_effects(segment, effect, self._corpus.labels.item(i))
+        return segment
 
     def _speech(self, i: int, start: int, stop: int, speed: float) -> np.ndarray:
-        """Samples [start, stop) of the utterance as it sounds at a speed."""
+        """What gives samples [start, stop) when the utterance is played at a speed."""
         first, count = round(start * speed), stop - start
         last = first + (count if speed == 1 else math.ceil((count + 1) * speed))
         length = self.speech.lengths.item(i)
         inside = min(max(first, 0), length - 1)
-        samples = mirrored(self.speech.read(i, inside, min(last, length)), first - inside, last - inside)
-        return samples if speed == 1 else soxr.resample(samples, self._rate * speed, self._rate)[:count]
+        return mirrored(self.speech.read(i, inside, min(last, length)), first - inside, last - inside)
 
-    def _apply(self, samples: np.ndarray, effect: np.void, speaker: int) -> np.ndarray:
+    def _add_effects(self, segment: Segment, effect: np.void, speaker: int) -> None:
         random = np.random.default_rng(effect["seed"])
         if effect["reverb"]:
-            samples = acoustics.reverberate(samples, self._room(random))
-        level = acoustics.power(samples)
+            segment.room = self._room(random)
         for name in NOISES:
             if (ratio := float(effect[name])) < math.inf:
-                noise = self._noise(name, len(samples), speaker, random)
-                samples = samples + acoustics.at_power(noise, level * 10 ** (-ratio / 10))
-        line = effect["telephone"]
-        return telephone.transmit(samples, self._rate, line) if line["law"] else samples
+                noise = self._noise(name, segment.count, speaker, random)
+                noise = acoustics.at_power(noise, 10 ** (-ratio / 10))
+                segment.noise = noise if segment.noise is None else segment.noise + noise
+        if effect["telephone"]["law"]:
+            segment.line = telephone.Line.drawn(effect["telephone"])
 
     def _room(self, random: np.random.Generator) -> np.ndarray:
         if (rooms := self._lists.get("reverb")) is None:
             return acoustics.generate_room(self._rate, random)
         i = int(random.integers(len(rooms.lengths)))
-        return rooms.read(i, 0, min(rooms.lengths.item(i), LONGEST_ROOM_SECONDS * self._rate))
+        return rooms.read(i, 0, min(rooms.lengths.item(i), self.room_samples)) * rooms.scales[i]
 
     def _noise(self, name: str, length: int, speaker: int, random: np.random.Generator) -> np.ndarray:
         listed = self._lists.get(name)
@@ -94,7 +97,9 @@ class Augmenter:
             chosen = random.integers(len(listed.lengths), size=count)
         mixture = np.zeros(length, np.float32)
         for i in chosen.tolist():
-            mixture += acoustics.at_power(listed.excerpt(i, length, random), 1)
+            voice = listed.excerpt(i, length, random).astype(np.float32)
+            voice *= acoustics.gain_to(voice, 1)
+            mixture += voice
         return mixture
 
 

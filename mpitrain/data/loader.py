@@ -1,5 +1,6 @@
 """From a plan to this rank's rows of features."""
 
+import itertools
 import logging
 import queue
 import threading
@@ -7,6 +8,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -19,6 +21,11 @@ from mpitrain.data.bad import BadUtterance
 from mpitrain.data.corpus import OUTAGE_SECONDS, POLL_SECONDS, Corpus, UnreadableUtterance
 from mpitrain.data.effects import is_audible, kept
 from mpitrain.data.plan import Plan, Planner
+from mpitrain.data.workers import default_workers, for_each
+from mpitrain.device.transfer import on_gpu
+from mpitrain.frontend.batched import Audio, BatchedFrontEnd
+from mpitrain.frontend.frames import repeated
+from mpitrain.frontend.segment import segment_features
 from mpitrain.job.activity import activity
 from mpitrain.job.comm import Comm
 from mpitrain.kaldi.streams import UnreadableFile
@@ -41,10 +48,18 @@ class Batch:
     """The reason to stop, if the file system has stayed away. The features are then NaN."""
 
 
-class Loader:
-    """A row's features are the same bits for any rank count, slice and residency."""
+class _Rows(NamedTuple):
+    values: np.ndarray
+    """Features, or their places in the device's table. Zeros where `audio` has the row."""
+    audio: Audio | None
 
-    def __init__(self, corpus: Corpus, planner: Planner, config: Config, comm: Comm) -> None:
+
+class Loader:
+    """A row's payload is the same bits for any rank count, slice, residency and number of workers."""
+
+    def __init__(
+        self, corpus: Corpus, planner: Planner, config: Config, comm: Comm, kernels: str = "cpu"
+    ) -> None:
         """Collective."""
         self._corpus, self._planner = corpus, planner
         self._augmenter = (
@@ -57,11 +72,18 @@ class Loader:
             corpus.hold(comm)
             if self._augmenter:
                 self._augmenter.speech.hold(comm)
-        self._dim = dim = corpus.frontend.dim
-        frames = tf.TensorSpec([None, None], tf.int64) if self._device else tf.TensorSpec([None, None, dim])
-        masks = (tf.TensorSpec([None, None]), tf.TensorSpec([None, dim]))
-        self.signature = (frames, *masks) if config.augment.specaugment.probability else (frames,)
-        """The payload's types and shapes."""
+        self._batched = None
+        if self._augmenter and (kernels == "xla" or on_gpu()):
+            rooms, has_vad = self._augmenter.room_samples, corpus.voiced(0) is not None
+            self._batched = BatchedFrontEnd(corpus.frontend, config.augment, rooms, has_vad)
+        default = default_workers(
+            bool(self._augmenter and not self._batched), self.residency == "stream", comm
+        )
+        self.workers = config.data.workers or default
+        if self._augmenter:
+            place = "on the device" if self._batched else "by the workers"
+            log.info("Loader workers per rank: %d. Audio is augmented %s.", self.workers, place)
+        self._dim = corpus.frontend.dim
         self._prefetchers: list[_Prefetcher] = []
         self._most_lost = config.data.max_bad_share * len(corpus)
         self._patience = min(OUTAGE_SECONDS, config.parallel.timeout)
@@ -69,9 +91,14 @@ class Loader:
         """That of the batch that was loaded last."""
 
     def features(self, payload: Sequence[Tensor]) -> Tensor:
-        """The network's input, [rows, frames, dim]. Traceable."""
+        """The network's input, [rows, frames, dim]. Traceable, with static shapes if there is audio.
+
+        A payload is the features that the host has, then the parts of any `Audio`, then any two masks.
+        """
         x, *masks = payload
         x = tf.gather(self._device.table, x) if self._device else tf.convert_to_tensor(x)
+        if self._batched and len(masks) >= (parts := len(Audio._fields)):
+            x, masks = x + self._batched.features(masks[:parts]), masks[parts:]
         if self._corpus.frontend.settings.normalise == "crop":
             # In float64 the order of the sum, which may depend on the shape, does not reach float32's bits.
             total = tf.reduce_sum(tf.cast(x, tf.float64), axis=1, keepdims=True)
@@ -80,47 +107,60 @@ class Loader:
             x *= masks[0][:, :, None] * masks[1][:, None, :]
         return x
 
-    def _crop(self, plan: Plan, slot: int, i: int, start: int) -> np.ndarray:
-        if self._augmenter:
-            effect = (
-                plan.effects[slot] if plan.effects is not None and is_audible(plan.effects[slot]) else None
-            )
-            if (speed := plan.speeds.item(slot)) != 1 or effect is not None:
-                return self._augmenter.crop(i, start, plan.frames, speed, effect)
-        return (self._device or self._corpus).crop(i, start, start + plan.frames)
+    def _empty(self, plan: Plan, count: int) -> _Rows:
+        if self._device:
+            return _Rows(np.zeros((count, plan.frames), np.int64), None)
+        values = np.zeros((count, plan.frames, self._dim), np.float32)
+        if self._batched and (plan.effects is not None or (plan.speeds != 1).any()):
+            return _Rows(values, self._batched.empty(count, plan.frames))
+        return _Rows(values, None)
 
-    def _read(self, values: np.ndarray, plan: Plan, rows: range) -> dict[str, UnreadableUtterance]:
-        """Fill `values`, and return what was replaced. UnreadableFile means that too much is missing."""
-        errors: dict[str, UnreadableUtterance] = {}
-        for row, slot in zip(values, rows, strict=True):
+    def _put(self, into: _Rows, row: int, plan: Plan, slot: int, i: int, start: int) -> None:
+        effect = plan.effects[slot] if plan.effects is not None and is_audible(plan.effects[slot]) else None
+        if self._augmenter and ((speed := plan.speeds.item(slot)) != 1 or effect is not None):
+            segment = self._augmenter.read(i, start, plan.frames, speed, effect)
+            if self._batched and into.audio and self._batched.put(into.audio, row, segment):
+                return
+            crop = segment_features(self._corpus.frontend, segment)
+        else:
+            crop = (self._device or self._corpus).crop(i, start, start + plan.frames)
+        into.values[row] = repeated(crop, plan.frames)
+
+    def _read(self, plan: Plan, rows: range) -> tuple[_Rows, dict[str, UnreadableUtterance]]:
+        """Also returns what was replaced. UnreadableFile means that too much is missing."""
+        into = self._empty(plan, len(rows))
+        errors: list[list[UnreadableUtterance]] = [[] for _ in rows]
+
+        def fill(row: int) -> None:
             missing = None
-            for i, start in self._planner.candidates(plan, slot):
+            for i, start in self._planner.candidates(plan, rows[row]):
                 try:
-                    crop = self._crop(plan, slot, i, start)
+                    return self._put(into, row, plan, rows[row], i, start)
                 except UnreadableUtterance as error:
-                    errors.setdefault(error.problem.id, error)
+                    errors[row].append(error)
                     missing = UnreadableFile(error.problem.reason) if error.lost else missing
                     if missing and error.lost > self._most_lost:
                         raise missing from None
-                    continue
-                row[:] = crop if len(crop) == plan.frames else crop[np.arange(plan.frames) % len(crop)]
-                break
-            else:
-                if missing:
-                    raise missing
-                # All speech of this speaker is damaged. NaN makes the step be skipped.
-                row[:] = self._device.nan_row if self._device else np.nan
-        return errors
+            if missing:
+                raise missing
+            # All speech of this speaker is damaged. NaN makes the step be skipped.
+            into.values[row] = self._device.nan_row if self._device else np.nan
 
-    def _read_patiently(self, values: np.ndarray, plan: Plan, rows: range) -> list[BadUtterance]:
+        for_each(fill, len(rows), self.workers)
+        firsts: dict[str, UnreadableUtterance] = {}
+        for error in itertools.chain(*errors):
+            firsts.setdefault(error.problem.id, error)
+        return into, firsts
+
+    def _read_patiently(self, plan: Plan, rows: range) -> tuple[_Rows, list[BadUtterance]]:
         deadline, waiting = time.monotonic() + (0 if self.outage else self._patience), False
         while True:
             try:
-                errors = self._read(values, plan, rows)
+                read, errors = self._read(plan, rows)
                 if any(error.lost for error in errors.values()):
                     # A replacement may have been read only because the file system had just come back.
-                    errors = self._read(values, plan, rows)
-                return [error.problem for error in errors.values()]
+                    read, errors = self._read(plan, rows)
+                return read, [error.problem for error in errors.values()]
             except UnreadableFile as error:
                 if time.monotonic() >= deadline:
                     raise
@@ -131,17 +171,13 @@ class Loader:
                 activity.beat()
 
     def load(self, plan: Plan, rows: range) -> Batch:
-        if self._device:
-            values = np.empty((len(rows), plan.frames), np.int64)
-        else:
-            values = np.empty((len(rows), plan.frames, self._dim), np.float32)
         try:
-            problems, outage = self._read_patiently(values, plan, rows), None
+            (read, problems), outage = self._read_patiently(plan, rows), None
         except UnreadableFile as error:
-            problems, outage = [], f"{OUTAGE} ({error})"
-            values.fill(np.nan)
+            read, problems, outage = self._empty(plan, len(rows)), [], f"{OUTAGE} ({error})"
+            read.values.fill(np.nan)
         self.outage = outage
-        payload = [values]
+        payload = [read.values, *(read.audio or ())]
         if plan.masks is not None:
             bands = plan.masks[rows]
             payload += [kept(bands[:, 0], plan.frames), kept(bands[:, 1], self._dim)]

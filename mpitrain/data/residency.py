@@ -39,7 +39,7 @@ def choose(asked: str, corpus: Corpus, audio_bytes: int, comm: Comm) -> str:
             chosen = "host" if needed <= min(AUTO_SHARE * host, AUTO_BYTES) else "stream"
         why = ", chosen by size"
     elif asked == "device" and audio_bytes:
-        chosen, why = "host", "; not device, because audio is augmented on the CPU"
+        chosen, why = "host", "; not device, because the audio is read on the host"
     if chosen == "device":
         memory.require_room(corpus.path, needed, device, "each rank's device")
     elif chosen == "host":

@@ -37,7 +37,7 @@ class Sounds:
     def __init__(self, entry: Entry) -> None:
         self._files = [str(entry.folder / f"samples.{rank}") for rank in range(entry.facts["files"])]
         self._ranks, self._offsets, self.lengths = entry.array("places").T
-        self._scales = entry.array("scales")
+        self.scales = entry.array("scales")
         self._retries = Retries(wait_for_missing=True)
         self._resident: list[np.ndarray] | None = None
         self.failed: dict[int, str] = dict(entry.facts["failed"])
@@ -53,10 +53,10 @@ class Sounds:
         return np.frombuffer(data, "<i2")
 
     def read(self, i: int, start: int, stop: int) -> np.ndarray:
-        """Samples [start, stop), which must lie within the recording."""
+        """Samples [start, stop), which must lie within the recording: int16, in units of its scale."""
         rank = self._ranks.item(i)
         read = partial(self._stored, rank, self._offsets.item(i) + start, stop - start)
-        return self._retries(self._files[rank], read) * self._scales[i]
+        return self._retries(self._files[rank], read)
 
     def excerpt(self, i: int, length: int, random: np.random.Generator) -> np.ndarray:
         """From a random place; a shorter recording is repeated."""

@@ -3,19 +3,27 @@
 import numpy as np
 from scipy import fft
 
-BLOCK = 4096
+from mpitrain.frontend.resampling import LANES, windows
+
+SILENCE = 1e-20
+GENERATED_ROOM_SECONDS = 0.1, 0.7
+SIZE_STEP = 2048
+"""Transforms come in few sizes, because SciPy keeps the tables of only 16."""
 
 
 def power(samples: np.ndarray) -> float:
-    """The mean square. In parts, since BLAS may share a long sum among threads, which changes its bits."""
-    parts = (samples[start : start + 2 * BLOCK] for start in range(0, len(samples), 2 * BLOCK))
-    return sum(float(part.dot(part)) for part in parts) / max(len(samples), 1)
+    """The mean square. Not by BLAS, which may share a long sum among threads, and so change its bits."""
+    return float(np.einsum("i,i", samples, samples)) / max(len(samples), 1)
+
+
+def gain_to(samples: np.ndarray, wanted: float) -> float:
+    """The factor that gives a mean square, or 0 for silence."""
+    found = power(samples)
+    return (wanted / found) ** 0.5 if found > SILENCE else 0.0
 
 
 def at_power(samples: np.ndarray, wanted: float) -> np.ndarray:
-    """Scaled to a mean square. Silence stays silence."""
-    found = power(samples)
-    return samples * np.float32((wanted / found) ** 0.5) if found > 1e-20 else samples
+    return samples * np.float32(gain_to(samples, wanted))
 
 
 def looped(samples: np.ndarray, shift: int, length: int) -> np.ndarray:
@@ -25,37 +33,30 @@ def looped(samples: np.ndarray, shift: int, length: int) -> np.ndarray:
     return np.concatenate([head, *[samples] * whole, samples[:rest]])
 
 
-def _block_spectra(samples: np.ndarray) -> np.ndarray:
-    whole, rest = divmod(len(samples), BLOCK)
-    blocks = np.zeros((whole + bool(rest), 2 * BLOCK), np.float32)
-    blocks[:whole, :BLOCK] = samples[: whole * BLOCK].reshape(whole, BLOCK)
-    blocks[whole:, :rest] = samples[whole * BLOCK :]
-    return fft.rfft(blocks)
-
-
-def _convolve(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """By overlap-add, with zeros at the end. Many short transforms take half the time of one long one."""
-    ours, theirs = _block_spectra(a), _block_spectra(b)
-    spectra = np.zeros((len(ours) + len(theirs) - 1, BLOCK + 1), np.complex64)
-    for delay, spectrum in enumerate(theirs):
-        spectra[delay : delay + len(ours)] += ours * spectrum
-    blocks = fft.irfft(spectra)
-    result = np.zeros((len(blocks) + 1, BLOCK), np.float32)
-    result[:-1] = blocks[:, :BLOCK]
-    result[1:] += blocks[:, BLOCK:]
-    return result.ravel()
-
-
 def reverberate(samples: np.ndarray, response: np.ndarray) -> np.ndarray:
-    """The convolution, with the direct sound where it was and the power as it was."""
-    peak = int(np.abs(response).argmax())
-    wet = _convolve(samples, response[: peak + len(samples)])
-    return at_power(wet[peak : peak + len(samples)], power(samples))
+    """The convolution, with the direct sound where it was and the power as it was.
+
+    By overlap-save, with the response in the transform's last lane.
+    """
+    peak, blocks = int(np.abs(response).argmax()), LANES - 1
+    response = response[: peak + len(samples)]
+    tail, hop = len(response) - 1, -(-len(samples) // blocks)
+    size = SIZE_STEP * fft.next_fast_len(-(-(hop + tail) // SIZE_STEP), real=True)
+    padded = np.zeros(blocks * hop + tail, np.float32)
+    padded[tail - peak :][: len(samples)] = samples
+    rows = np.zeros((LANES, size), np.float32)
+    rows[:blocks, : hop + tail] = windows(padded, hop + tail, hop)
+    rows[blocks, : tail + 1] = response
+    spectra = fft.rfft(rows)
+    spectra[:blocks] *= spectra[blocks]
+    wet = fft.irfft(spectra)[:blocks, tail : tail + hop].ravel()[: len(samples)]
+    return at_power(wet, power(samples))
 
 
 def generate_room(rate: int, random: np.random.Generator) -> np.ndarray:
     """The direct sound, then noise that falls 60 dB in 0.1 to 0.7 s and has -10 to 5 dB of its energy."""
-    length, gap = int(random.uniform(0.1, 0.7) * rate), 1 + int(random.uniform(0.001, 0.008) * rate)
+    length = int(random.uniform(*GENERATED_ROOM_SECONDS) * rate)
+    gap = 1 + int(random.uniform(0.001, 0.008) * rate)
     decay = np.exp(np.arange(length, dtype=np.float32) * np.float32(-np.log(1000) / length))
     response = (random.random(length, np.float32) - 0.5) * decay
     # Walls absorb high frequencies, each room by another amount.

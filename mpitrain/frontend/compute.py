@@ -61,6 +61,11 @@ def _analyse(frontend: FrontEnd, samples: Tensor, portable: bool) -> tuple[Tenso
     return features, (features if frontend.stores_energy else energy)[:, :, 0]
 
 
+def batch_features(frontend: FrontEnd, samples: Tensor) -> Tensor:
+    """Raw features, from rows of the samples that `frames.samples_needed` names.  [B, n] → [B, T, dim]"""
+    return _analyse(frontend, samples, portable=False)[0]
+
+
 def _covered(frontend: FrontEnd, waveform: Tensor) -> Tensor:
     """The samples under the frames. Audio shorter than a frame is mirrored to give one."""
     total, shift = tf.shape(waveform)[1], frontend.shift_samples

@@ -19,7 +19,7 @@ def energy_vad(energy: np.ndarray, vad: VadConfig) -> np.ndarray:
     return counts[stop] - counts[first] >= (stop - first).astype(np.float32) * np.float32(vad.proportion)
 
 
-def _window_starts(frontend: FrontEnd, times: np.ndarray, total: int) -> tuple[np.ndarray, int]:
+def window_starts(frontend: FrontEnd, times: np.ndarray, total: int) -> tuple[np.ndarray, int]:
     """The sliding window is centred, and moves inwards at the ends of the utterance."""
     size = min(frontend.settings.sliding_frames, total)
     return np.clip(times - frontend.settings.sliding_frames // 2, 0, total - size), size
@@ -29,7 +29,7 @@ def span_needed(frontend: FrontEnd, times: np.ndarray, total: int) -> tuple[int,
     """The frames that `select_frames` needs, to give the ascending `times` of an utterance of `total`."""
     if frontend.settings.normalise != "sliding":
         return int(times[0]), int(times[-1]) + 1
-    starts, size = _window_starts(frontend, times[[0, -1]], total)
+    starts, size = window_starts(frontend, times[[0, -1]], total)
     return int(starts[0]), int(starts[1]) + size
 
 
@@ -41,7 +41,7 @@ def select_frames(frontend: FrontEnd, span: np.ndarray, times: np.ndarray, total
     first, _ = span_needed(frontend, times, total)
     chosen = span if len(span) == len(times) else span[times - first]
     if frontend.settings.normalise == "sliding":
-        starts, size = _window_starts(frontend, times, total)
+        starts, size = window_starts(frontend, times, total)
         return chosen - _window_means(span, starts - first, size)
     if frontend.settings.normalise == "global" and frontend.mean is not None:
         return (chosen - np.array(frontend.mean, np.float32)) / np.array(frontend.deviation, np.float32)
@@ -72,6 +72,10 @@ def samples_needed(frontend: FrontEnd, first: int, stop: int) -> tuple[int, int]
     """The samples under frames [first, stop). Without snip_edges they may reach past the audio's ends."""
     start = first * frontend.shift_samples - frontend.lead_samples
     return start, start + (stop - first - 1) * frontend.shift_samples + frontend.frame_samples
+
+
+def repeated(crop: np.ndarray, length: int) -> np.ndarray:
+    return crop if len(crop) == length else crop[np.arange(length) % len(crop)]
 
 
 def mirrored(samples: np.ndarray, start: int, stop: int) -> np.ndarray:

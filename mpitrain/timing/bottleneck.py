@@ -63,9 +63,11 @@ def _server(timing: Timing) -> Cost:
 def _overheads(timing: Timing) -> Iterator[Cost]:
     first, trainers = timing.ranks[0], timing.trainers.values()
     if timing.facts.get("residency") == "stream":
-        advice = "Set data.residency: host if the features fit in memory, or put them on a local disk."
+        advice = (
+            "Raise data.workers, set data.residency: host if the data fits in memory, or use a local disk."
+        )
     else:
-        advice = "Lower parallel.threads to leave the loader a core, or use less of augment.*."
+        advice = "Raise data.workers, lower parallel.threads to leave them cores, or use less of augment.*."
     yield Cost("data", max(rank.mean("batch").work for rank in trainers), "waiting for data", advice)
 
     advice = "Start fewer ranks on each host, lower parallel.threads, or move other work away."

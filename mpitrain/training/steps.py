@@ -110,7 +110,7 @@ def run_steps(
 
     with (
         _explaining_exhaustion(task, comm),
-        closing(Loader(task.corpus, task.planner, config, comm)) as loader,
+        closing(Loader(task.corpus, task.planner, config, comm, task.kernels)) as loader,
     ):
         if cluster and cluster.simulated:
             size = task.network.layout.size + task.objective.layout.size

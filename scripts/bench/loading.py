@@ -1,9 +1,12 @@
 """What loading and augmentation cost in the standard step of the real `mpitrain train`, on two ranks.
 
 DATA is a data directory with audio; without it, synthetic voices stand in. Needs the `test` extra.
+With --baseline, it prints instead the speed under augmentation beside that of another checkout, and the host
+cores that feed a GPU.
 """
 
 import argparse
+import itertools
 import json
 import shutil
 import statistics
@@ -17,7 +20,18 @@ import kaldi_native_io as native
 from child import mpitrain, mpitrain_command
 
 from mpitrain.audio.synth import write_corpus
+from mpitrain.config.load import load_config
+from mpitrain.data.corpus import open_corpus
+from mpitrain.data.plan import Planner
+from mpitrain.device.runtime import start_tensorflow
+from mpitrain.job.comm import Comm
 
+HERE = Path(__file__).resolve().parents[2]
+STANDARD = ["batch.size=64", "parallel.threads=1"]
+NARROW = ["batch.size=128", "parallel.threads=2", "model.width=8", "data.residency=stream"]
+"""On one rank. The network is so small that loading sets the speed, as it would beside a GPU."""
+NARROW_STEPS, WARM_UP = 100, 4
+GPU_SEGMENTS = 2000
 SPEEDS = ["augment.speeds=[0.9,1.1]"]
 
 
@@ -30,7 +44,7 @@ CASES = {
     "compressed": ("compressed", ["data.residency=stream"]),
     "host": ("plain", ["data.residency=host"]),
     "device": ("plain", ["data.residency=device"]),
-    "recipe": ("plain", SPEEDS + chances(reverb=0.3, noise=0.2, babble=0.1, specaugment=1)),
+    "recipe": ("plain", SPEEDS + chances(reverb=0.3, noise=0.2, babble=0.1)),
     "everything": ("plain", SPEEDS + chances(reverb=1, noise=1, babble=1, specaugment=1)),
 }
 """The archives and the settings of each. The first that is run is the yardstick."""
@@ -38,7 +52,7 @@ CASES = {
 
 def prepare(data: Path | None, work: Path) -> None:
     if data is None:
-        write_corpus(work / "voices", speakers=48, utterances=8, test_speakers=2, seconds=(3.0, 6.0))
+        write_corpus(work / "voices", speakers=66, utterances=6, test_speakers=2, seconds=(3.0, 6.0))
     mpitrain("features", data or work / "voices/train", work / "plain", ranks=2)
     folder = work / "compressed"
     shutil.copytree(work / "plain", folder, ignore=shutil.ignore_patterns("feats.*"))
@@ -50,10 +64,10 @@ def prepare(data: Path | None, work: Path) -> None:
             writer.write(key, matrix, native.CompressionMethod.kSpeechFeature)
 
 
-def train(run: Path, steps: int, *arguments: object) -> None:
+def train(checkout: Path, ranks: int, run: Path, steps: int, *arguments: object) -> None:
     """Stopped after so many steps, since writing the model would take as long as they do."""
-    command, metrics = mpitrain_command("train", *arguments, ranks=2), run / "metrics.jsonl"
-    with tempfile.TemporaryFile("w+") as log, subprocess.Popen(command, stderr=log) as job:
+    command, metrics = mpitrain_command("train", *arguments, ranks=ranks), run / "metrics.jsonl"
+    with tempfile.TemporaryFile("w+") as log, subprocess.Popen(command, stderr=log, cwd=checkout) as job:
         while job.poll() is None:
             if metrics.exists() and metrics.read_text().count("\n") >= steps - 1:
                 (run / "STOP").touch()
@@ -64,48 +78,121 @@ def train(run: Path, steps: int, *arguments: object) -> None:
             sys.exit(log.read())
 
 
-def measure(case: str, work: Path, steps: int, overrides: list[str]) -> tuple[float, float]:
+def write_config(case: str, work: Path, run: Path) -> Path:
+    values = {"run_dir": run, "data.train": work / CASES[case][0], "data.cache_dir": work / "cache"}
+    (config := work / "config.yaml").write_text(json.dumps(values, default=str))
+    return config
+
+
+def measure(
+    case: str, work: Path, steps: int, overrides: list[str], checkout: Path = HERE, ranks: int = 2
+) -> tuple[float, float]:
     """Mean seconds for a step, once the batches that were loaded during start-up are used, and its wait."""
-    archives, settings = CASES[case]
     with tempfile.TemporaryDirectory(dir=work) as name:
-        config, run = Path(name) / "config.yaml", Path(name) / "run"
-        values = {"run_dir": run, "data.train": work / archives, "data.cache_dir": work / "cache"}
-        config.write_text(
-            json.dumps(values | {"train.steps": 10 * steps, "parallel.threads": 1}, default=str)
-        )
-        train(run, steps, config, *settings, *overrides)
+        run, settings = Path(name) / "run", [f"train.steps={10 * steps}", *CASES[case][1], *overrides]
+        train(checkout, ranks, run, steps, write_config(case, work, run), *settings)
         lines = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
         seconds = [line["seconds"] for line in lines if line["event"] == "step"]
         stages = json.loads(mpitrain("timing", run, "--json"))["stages"]
-    step, wait = statistics.mean(seconds[4:]), stages["batch"]["wall"]
-    print(f"{case}: {step * 1e3:.0f} ms a step, {wait * 1e3:.2f} ms waiting", file=sys.stderr)
+    step, wait = statistics.mean(seconds[WARM_UP:]), stages["batch"]["wall"]
+    print(f"{checkout}, {case}: {step * 1e3:.0f} ms a step, {wait * 1e3:.2f} ms waiting", file=sys.stderr)
     return step, wait
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", nargs="?", type=Path, metavar="DATA")
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
-    parser.add_argument("--steps", type=int, default=13)
-    parser.add_argument("--rounds", type=int, default=3, help="times that the cases alternate")
-    parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="further config keys")
-    parser.add_argument("--work", type=Path, help="keep the features and the cache here, for the next call")
-    args = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        work = (args.work or Path(scratch)).absolute()
-        if not (work / "compressed").exists():
-            prepare(args.data, work)
-        rounds = [
-            [measure(case, work, args.steps, args.set) for case in args.cases] for _ in range(args.rounds)
-        ]
-    print(f"| Case | Step, ms | `batch`, ms | Share of the step | Speed against {args.cases[0]} |")
-    print("|---" * 5 + "|")
+def loading_seconds(case: str, work: Path, kernels: str, overrides: list[str]) -> tuple[float, int]:
+    """The host's CPU time to plan and load a segment, and the bytes that it hands to the step."""
+    comm, settings = Comm(), [*CASES[case][1], *NARROW, "data.workers=1", *overrides]
+    start_tensorflow(comm, 1)
+    from mpitrain.data.loader import Loader
+
+    config = load_config(write_config(case, work, work / "unused"), settings)
+    corpus = open_corpus(
+        config.data.train, config.data, comm, features=config.features, augment=config.augment
+    )
+    planner, seconds = Planner(corpus, config, 1), []
+    loader, size = Loader(corpus, planner, config, comm, kernels), config.batch.size
+    for step in range(1, 13):
+        start = time.process_time()
+        batch = loader.load(planner.plan(step), range(size))
+        seconds.append(time.process_time() - start)
+    return statistics.mean(seconds[WARM_UP:]) / size, sum(part.nbytes for part in batch.payload) // size
+
+
+def print_header(*names: str) -> None:
+    print("|", " | ".join(names), "|\n" + "|---" * len(names) + "|")
+
+
+def print_cases(args: argparse.Namespace, work: Path) -> None:
+    rounds = [
+        [measure(case, work, args.steps, STANDARD + args.set) for case in args.cases]
+        for _ in range(args.rounds or 3)
+    ]
+    print_header("Case", "Step, ms", "`batch`, ms", "Share of the step", f"Speed against {args.cases[0]}")
     yardstick = statistics.median(found[0][0] for found in rounds)
     for case, *found in zip(args.cases, *rounds, strict=True):
         step, wait = map(statistics.median, zip(*found, strict=True))
         print(
             f"| {case} | {step * 1e3:.0f} | {wait * 1e3:.2f} | {wait / step:.2%} | {yardstick / step:.0%} |"
         )
+
+
+def print_beside_baseline(args: argparse.Namespace, work: Path) -> None:
+    def narrow(checkout: Path) -> float:
+        return 128 / measure("recipe", work, NARROW_STEPS + WARM_UP, NARROW + args.set, checkout, 1)[0]
+
+    def standard(case: str, checkout: Path) -> float:
+        return 64 / measure(case, work, args.steps, STANDARD + args.set, checkout)[0]
+
+    both = args.baseline, HERE
+    rounds = [
+        [*map(narrow, both), *(standard("everything", each) for each in both), standard("stream", HERE)]
+        for _ in range(args.rounds or 2)
+    ]
+    *rates, plain = map(statistics.median, zip(*rounds, strict=True))
+    print_header("Segments per second", "Baseline", "This checkout", "Ratio")
+    for name, (theirs, ours) in {
+        "`model.width=8`, 128 segments, one rank of two threads; the VoxCeleb configs' augmentation": rates[
+            :2
+        ],
+        "The standard step; speeds, and reverberation, noise, babble and masks on every segment": rates[2:],
+    }.items():
+        print(f"| {name} | {theirs:,.0f} | {ours:,.0f} | {ours / theirs:.2f} |")
+    print(
+        f"\nWithout augmentation the standard step takes in {plain:,.0f}: it keeps {rates[3] / plain:.0%}.\n"
+    )
+
+
+def print_host_cores(args: argparse.Namespace, work: Path) -> None:
+    cores = f"Cores for {GPU_SEGMENTS:,} segments per second"
+    print_header("Case", "Kernels", "Host CPU per segment, µs", "KiB per segment", cores)
+    for case, kernels in ("stream", "xla"), *itertools.product(("recipe", "everything"), ("xla", "cpu")):
+        seconds, size = loading_seconds(case, work, kernels, args.set)
+        needed = seconds * GPU_SEGMENTS
+        print(f"| {case} | {kernels} | {seconds * 1e6:,.0f} | {size / 1024:.0f} | {needed:.2f} |")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", nargs="?", type=Path, metavar="DATA")
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--baseline", type=Path, metavar="CHECKOUT", help="another version's repository")
+    parser.add_argument("--steps", type=int, default=13, help="standard steps in a run")
+    parser.add_argument("--rounds", type=int, help="times that the cases alternate: 3, or 2 with --baseline")
+    parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="further config keys")
+    parser.add_argument("--work", type=Path, help="keep the features and the cache here, for the next call")
+    args = parser.parse_args()
+    # `python -m` takes the package from the current directory, and without one there would run this checkout.
+    if args.baseline and not (args.baseline / "mpitrain/__main__.py").is_file():
+        parser.error(f"--baseline: {args.baseline} has no mpitrain/__main__.py. Give the root of a checkout.")
+    with tempfile.TemporaryDirectory() as scratch:
+        work = (args.work or Path(scratch)).absolute()
+        if not (work / "compressed").exists():
+            prepare(args.data, work)
+        if args.baseline:
+            print_beside_baseline(args, work)
+            print_host_cores(args, work)
+        else:
+            print_cases(args, work)
 
 
 if __name__ == "__main__":

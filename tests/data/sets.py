@@ -77,10 +77,10 @@ def planner(folder, min_frames=1, **sections):
     return Planner(corpus(folder, **sections), config(folder, **sections), min_frames)
 
 
-def loader(folder, comm=None, **sections):
+def loader(folder, comm=None, kernels="cpu", **sections):
     """The corpus, planner and loader."""
     from mpitrain.data.loader import Loader
 
     settings, opened = config(folder, **sections), corpus(folder, comm, **sections)
     plans = Planner(opened, settings, 1)
-    return opened, plans, Loader(opened, plans, settings, comm or Comm())
+    return opened, plans, Loader(opened, plans, settings, comm or Comm(), kernels)

@@ -107,13 +107,13 @@ def test_a_room_without_echo_gives_the_stored_crop(speech, tmp_path, features):
 @pytest.mark.parametrize(
     "features", [{}, {"normalise": "sliding", "snip_edges": False, "vad": {"enabled": True}}]
 )
-def test_full_augmentation_has_the_same_bits_for_any_slices_and_residency(speech, features):
+def test_full_augmentation_has_the_same_bits_for_any_slices_workers_and_residency(speech, features):
     sections = {"features": features, "batch": {"frames": (50, 130)}}
-    expected, problems = run(speech, "stream", augment=FULL, **sections)
+    expected, problems = run(speech, "stream", workers=1, augment=FULL, **sections)
     assert not problems and all(np.isfinite(batch).all() for batch in expected)
     assert not np.allclose(expected[0], run(speech, "stream", **sections)[0][0], atol=1)
     for mode, ranks in ("host", 3), ("device", 2):
-        found, _ = run(speech, mode, ranks, augment=FULL, **sections)
+        found, _ = run(speech, mode, ranks, workers=ranks, augment=FULL, **sections)
         assert [batch.tobytes() for batch in found] == [batch.tobytes() for batch in expected]
 
 
@@ -130,6 +130,13 @@ def test_the_telephone_takes_the_high_band_from_the_rows_that_drew_it_and_change
         else:
             np.testing.assert_array_equal(row, wide)
     assert laws == {0, 1, 2}
+
+
+def test_stored_runs_keep_their_crops_rooms_and_noises(speech):
+    """The expected means are what the loader of commit 71dc906 gave."""
+    found = [row[:, :70].mean() for *_, row in rows(speech, 1, augment=FULL | {"telephone": {}})]
+    expected = [19.4917, 11.6425, 8.9589, 16.6104, 18.3281, 10.3295, 19.4850, 20.0159]
+    np.testing.assert_allclose(found, expected, atol=1e-3)
 
 
 def test_an_utterance_shorter_than_the_crop_is_augmented_whole_and_then_repeated(tones):

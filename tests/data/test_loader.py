@@ -20,14 +20,14 @@ def quick_retries(monkeypatch):
     monkeypatch.setattr(bad, "RETRY_SECONDS", (0, 0, 0))
 
 
-def run(folder, mode, ranks=1, steps=6, **sections):
+def run(folder, mode, ranks=1, steps=6, workers=None, **sections):
     """The features of some steps, loaded in slices, and the problems that were met."""
-    _, planner, loader = sets.loader(folder, data={"residency": mode}, **sections)
-    traced = tf.function(lambda *payload: loader.features(payload), input_signature=loader.signature)
+    _, planner, loader = sets.loader(folder, data={"residency": mode, "workers": workers}, **sections)
+    traced = tf.function(loader.features, autograph=False, jit_compile=sections.get("kernels") == "xla")
     result, problems = [], set()
     for plan in map(planner.plan, range(1, steps + 1)):
         batches = [loader.load(plan, rows) for rows in even_ranges(len(plan), ranks)]
-        result.append(np.concatenate([traced(*batch.payload) for batch in batches]))
+        result.append(np.concatenate([traced(batch.payload) for batch in batches]))
         problems |= {problem for batch in batches for problem in batch.problems}
     return result, problems
 
@@ -63,7 +63,7 @@ def test_same_bits_for_any_slices_and_residency_even_with_bad_utterances(tmp_pat
     assert "s02-00" in {problem.id for problem in problems} <= {"s01-01", "s02-00"}
     assert all(np.isfinite(batch).all() for batch in expected)
     for mode, ranks in ("stream", 3), ("host", 2), ("device", 11):
-        found, met = run(tmp_path, mode, ranks, **sections)
+        found, met = run(tmp_path, mode, ranks, workers=ranks, **sections)
         assert [batch.tobytes() for batch in found] == [batch.tobytes() for batch in expected]
         assert met == problems
 

@@ -5,7 +5,7 @@ import tensorflow as tf
 
 from mpitrain.config.features import FeaturesConfig, VadConfig
 from mpitrain.errors import InputError
-from mpitrain.frontend import compute, frames
+from mpitrain.frontend import compute, frames, segment
 from mpitrain.frontend.record import FrontEnd
 
 VOXCELEB = {"kind": "mfcc", "bins": 30, "high_hz": 7600, "snip_edges": False, "use_energy": True}
@@ -66,7 +66,10 @@ def test_features_equal_kaldi(settings):
         assert expected.shape == (frontend.count_frames(length), frontend.dim)
         batched, lengths = compute.waveform_to_features(frontend, tf.constant(samples[None]))
         assert lengths.numpy().tolist() == [len(expected)]
-        for ours in compute.utterance_features(frontend, samples), batched[0].numpy():
+        plain = segment.analyse(
+            frontend, frames.mirrored(samples, *frames.samples_needed(frontend, 0, len(expected)))
+        )
+        for ours in compute.utterance_features(frontend, samples), batched[0].numpy(), plain:
             np.testing.assert_allclose(ours, expected, atol=2e-2)
             assert np.abs(ours - expected).mean() < 2e-4
 

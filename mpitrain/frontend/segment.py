@@ -1,0 +1,94 @@
+"""An augmented crop as it is read, and its features in NumPy. `batched.py` does the same on the device.
+
+A segment's arrays fit in a core's cache and skip the effects that it did not draw, which makes this several
+times as fast on a CPU as a batch.
+"""
+
+import functools
+from dataclasses import dataclass
+from fractions import Fraction
+
+import numpy as np
+from scipy import fft, sparse
+
+from mpitrain.frontend import acoustics, filters, telephone
+from mpitrain.frontend.compute import FLOOR, INT16_SCALE
+from mpitrain.frontend.frames import select_frames
+from mpitrain.frontend.record import FrontEnd
+from mpitrain.frontend.resampling import resample, windows
+
+
+@dataclass(eq=False)
+class Segment:
+    speech: np.ndarray
+    """int16, at the original speed."""
+    scale: float
+    speed: float
+    count: int
+    """Samples after the change of speed. They cover the frames that `frames.span_needed` names."""
+    times: np.ndarray
+    """The frames to keep, of the utterance's `total`."""
+    total: int
+    room: np.ndarray | None = None
+    noise: np.ndarray | None = None
+    """The sum of the drawn noises, each at its level for speech of power 1."""
+    line: telephone.Line | None = None
+
+
+@functools.cache
+def speed_ratio(speed: float) -> Fraction:
+    """Exact for three decimals."""
+    return Fraction(speed).limit_denominator(1000)
+
+
+def waveform(segment: Segment, rate: int) -> np.ndarray:
+    samples = segment.speech * np.float32(segment.scale)
+    if segment.speed != 1:
+        samples = resample(samples, speed_ratio(segment.speed), segment.count)
+    if segment.room is not None:
+        samples = acoustics.reverberate(samples, segment.room)
+    if segment.noise is not None:
+        samples += segment.noise * acoustics.power(samples) ** 0.5
+    return samples if segment.line is None else telephone.transmit(samples, rate, segment.line)
+
+
+@functools.lru_cache(maxsize=16)
+def _matrices(frontend: FrontEnd) -> tuple[np.ndarray, sparse.csr_array, sparse.csr_array]:
+    """The products are sparse, so that BLAS starts no threads inside the loader's."""
+    size = filters.fft_size(frontend)
+    window = np.zeros(size, np.float32)
+    window[: frontend.frame_samples] = filters.window(frontend) * INT16_SCALE
+    mel = sparse.csr_array(filters.mel_matrix(frontend).T, dtype=np.float32)
+    mel.resize(mel.shape[0], size // 2 + 1)
+    return window, mel, sparse.csr_array(filters.cepstral_matrix(frontend).T, dtype=np.float32)
+
+
+def analyse(frontend: FrontEnd, samples: np.ndarray) -> np.ndarray:
+    """The features of `compute.analyser`, to rounding."""
+    settings, (window, mel, cepstral) = frontend.settings, _matrices(frontend)
+    length, shift, emphasis = frontend.frame_samples, frontend.shift_samples, settings.preemphasis
+    raw = windows(samples, length, shift)
+    means = np.einsum("ij->i", raw)[:, None] * (settings.remove_dc / length)
+    # Frames overlap, so it is less work to emphasise the audio, and to correct each frame's first sample.
+    emphasised = samples * -emphasis
+    emphasised[:-1] += samples[1:]
+    x = np.zeros((len(raw), len(window)), np.float32)
+    np.subtract(windows(emphasised, length, shift)[:, :-1], (1 - emphasis) * means, out=x[:, 1:length])
+    x[:, :1] = (1 - emphasis) * (raw[:, :1] - means)
+    x *= window
+    power = np.abs(fft.rfft(x))
+    features = mel @ np.square(power, out=power).T
+    np.log(np.maximum(features, settings.mel_floor or FLOOR, out=features), out=features)
+    if settings.kind == "mfcc":
+        features = cepstral @ features
+    if settings.use_energy:
+        centred = (raw - means) * INT16_SCALE
+        energy = np.log(np.maximum(np.einsum("ij,ij->i", centred, centred), FLOOR))
+        features = np.vstack([energy, features[1:] if settings.kind == "mfcc" else features])
+    return features.T
+
+
+def segment_features(frontend: FrontEnd, segment: Segment) -> np.ndarray:
+    """As `Corpus.crop`."""
+    span = analyse(frontend, waveform(segment, frontend.sample_rate))
+    return select_frames(frontend, span, segment.times, segment.total)
