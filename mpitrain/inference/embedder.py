@@ -14,8 +14,7 @@ from mpitrain.device.exhaustion import explaining_exhaustion
 from mpitrain.device.numerics import full_float32
 from mpitrain.errors import InputError
 from mpitrain.job.activity import activity
-from mpitrain.models.convolution import convolve
-from mpitrain.models.cpu.convolution import for_inference
+from mpitrain.models.cpu.inference import InferenceLayers
 from mpitrain.models.layers import Layers
 
 if TYPE_CHECKING:
@@ -113,10 +112,8 @@ class Embedder:
     def _graph(self) -> Callable[..., tf.Tensor]:
         def embed(features: tf.Tensor, lengths: tf.Tensor) -> tf.Tensor:
             weights = {name: variable.value() for name, variable in self._weights.items()}
-            product = convolve if self._xla else for_inference
-            return self.network.apply(
-                Layers(weights, lengths if self.network.masks else None, product), features
-            )
+            kind = Layers if self._xla else InferenceLayers
+            return self.network.apply(kind(weights, lengths if self.network.masks else None), features)
 
         signature = tf.TensorSpec([None, None, self.network.bins]), tf.TensorSpec([None], tf.int32)
         return tf.function(embed, autograph=False, jit_compile=self._xla).get_concrete_function(*signature)

@@ -255,3 +255,27 @@ def normalise_by(
         return y, gradients
 
     return normalised(z, factor, shift, *optional.values())
+
+
+@summed
+def _stack_sums(dy: Tensor, x: Tensor, factor: Tensor, offset: Tensor) -> tuple[Tensor, Tensor]:
+    dy = _gated(dy, as_float(x), factor, offset)
+    return dy * as_float(x), dy
+
+
+@kernel
+def _stack_gradients(later: Tensor, dy: Tensor, x: Tensor, factor: Tensor, offset: Tensor) -> Tensor:
+    return tf.cast(as_float(later) + factor * _gated(dy, as_float(x), factor, offset), x.dtype)
+
+
+@tf.custom_gradient
+def rectify_stack(x: Tensor, factor: Tensor, offset: Tensor) -> Any:
+    """x, and relu(x·factor + offset). Later layers read this x, so their gradient is added in the kernel."""
+
+    def gradients(later: Tensor, dy: Tensor) -> list[Tensor]:
+        return [
+            _stack_gradients(later, dy, x, factor, offset),
+            *_by_channel(_stack_sums(dy, x, factor, offset)),
+        ]
+
+    return (tf.identity(x), _output(x, None, factor, offset, None, True)), gradients

@@ -17,45 +17,44 @@ SEGMENT_FRAMES = 100
 DIM = 512
 
 
-def _times(matrix: Tensor, x: Tensor) -> Tensor:
-    """Mix the frames.  [S, T], [T, B, C] → [S, B, C]"""
-    y = tf.matmul(matrix, tf.reshape(x, [tf.shape(x)[0], -1]))
-    return tf.reshape(y, [tf.shape(matrix)[0], tf.shape(x)[1], x.shape[2]])
-
-
 class _Segments:
-    """The segments of one batch, which all dense layers share."""
+    """The segments of one batch, which all dense layers share. Sums and copies are matrix products."""
 
     def __init__(self, layers: Layers, x: Tensor) -> None:
-        times = tf.range(tf.shape(x)[0])
-        numbers = tf.range((tf.shape(x)[0] + (SEGMENT_FRAMES - 1)) // SEGMENT_FRAMES)
-        self._members = as_float(tf.equal(numbers[:, None], times // SEGMENT_FRAMES))
+        self._frames, self._rows = (x.shape[axis] or tf.shape(x)[axis] for axis in (0, 1))
+        self._count = (self._frames + (SEGMENT_FRAMES - 1)) // SEGMENT_FRAMES
+        members = tf.equal(tf.range(self._count)[:, None], tf.range(self._frames) // SEGMENT_FRAMES)
+        self._members = tf.cast(members, x.dtype)
         self._mask = None if layers.lengths is None else layers.mask(x)
-        real = tf.ones_like(times, tf.float32)[:, None, None] if self._mask is None else self._mask
-        counts = _times(self._members, real)
-        self._counts, self._total = tf.maximum(counts, 1.0), tf.reduce_sum(counts, 0)
+        real = tf.ones([self._frames, 1]) if self._mask is None else tf.squeeze(self._mask, 2)
+        counts = tf.matmul(as_float(members), real)[:, :, None]
+        self._each, self._all = 1 / tf.maximum(counts, 1.0), 1 / tf.reduce_sum(counts, 0)
+        self._shapes: dict[tuple[bool, int], tuple[Tensor, Tensor]] = {}
+
+    def _times(self, x: Tensor, to_frames: bool) -> Tensor:
+        """[T, B, C] → [S, B, C], or back."""
+        if (key := (to_frames, x.shape[2])) not in self._shapes:
+            before, after = (self._count, self._frames) if to_frames else (self._frames, self._count)
+            self._shapes[key] = tf.stack([before, -1]), tf.stack([after, self._rows, x.shape[2]])
+        flat, shape = self._shapes[key]
+        return tf.reshape(tf.matmul(self._members, tf.reshape(x, flat), transpose_a=to_frames), shape)
 
     def context(self, x: Tensor) -> Tensor:
         """The utterance's mean plus each segment's.  [T, B, C] → [S, B, C]"""
-        sums = _times(self._members, as_float(x) if self._mask is None else x * self._mask)
-        return sums / self._counts + tf.reduce_sum(sums, 0) / self._total
+        sums = as_float(self._times(x if self._mask is None else x * self._mask, to_frames=False))
+        return sums * self._each + tf.reduce_sum(sums, 0) * self._all
 
     def gated(self, x: Tensor, gate: Tensor) -> Tensor:
-        return tf.cast(as_float(x) * _times(tf.transpose(self._members), gate), x.dtype)
-
-
-def _norm_relu_conv(layers: Layers, name: str, x: Tensor, channels: int) -> Tensor:
-    return layers.conv(name, layers.norm(f"{name}.before", x, affine=True, relu=True), channels)
+        return x * self._times(tf.cast(gate, x.dtype), to_frames=True)
 
 
 def _dense_layer(
     layers: Layers, name: str, x: Tensor, width: int, dilation: int, segments: _Segments
 ) -> Tensor:
-    x = _norm_relu_conv(layers, f"{name}.enter", x, 4 * width)
-    x = layers.norm(f"{name}.enter.norm", x, affine=True, relu=True)
-    hidden = layers.conv(f"{name}.squeeze", segments.context(x), 2 * width) + layers.bias(f"{name}.squeeze")
-    gate = layers.conv(f"{name}.excite", tf.nn.relu(hidden), width) + layers.bias(f"{name}.excite")
-    return segments.gated(layers.conv(f"{name}.local", x, width, 3, dilation=dilation), tf.sigmoid(gate))
+    x = resnet.conv_norm_relu(layers, f"{name}.enter", x, 4 * width, 1)
+    hidden = tf.nn.relu(layers.small_dense(f"{name}.squeeze", segments.context(x), 2 * width))
+    gate = tf.sigmoid(layers.small_dense(f"{name}.excite", hidden, width))
+    return segments.gated(layers.conv(f"{name}.local", x, width, 3, dilation=dilation), gate)
 
 
 def campplus(layers: Layers, features: Tensor, config: ModelConfig) -> Tensor:
@@ -68,10 +67,13 @@ def campplus(layers: Layers, features: Tensor, config: ModelConfig) -> Tensor:
     x = resnet.conv_norm_relu(layers, "frames.tdnn", x, 4 * width, 5, (2, 1))
     segments = _Segments(layers, x)
     for number, (count, dilation) in enumerate(BLOCKS, 1):
+        stack = None
         for layer in range(1, count + 1):
-            new = _dense_layer(layers, f"frames.dense{number}.layer{layer}", x, width, dilation, segments)
-            x = tf.concat([x, new], 2)
-        x = _norm_relu_conv(layers, f"frames.transit{number}", x, x.shape[-1] // 2)
+            name = f"frames.dense{number}.layer{layer}"
+            stack, x = layers.stacked_norm(f"{name}.enter.before", stack, x)
+            x = _dense_layer(layers, name, x, width, dilation, segments)
+        _, x = layers.stacked_norm(f"frames.transit{number}.before", stack, x)
+        x = layers.conv(f"frames.transit{number}", x, x.shape[-1] // 2)
     x = layers.norm("frames.norm", x, affine=True, relu=True)
     if config.pooling == "attentive":
         pooled = layers.attentive_statistics("frames.attention", x)

@@ -43,6 +43,14 @@ DEVIATIONS = {
 a constant channel 300 times, so imported weights need the one that they were trained with."""
 
 
+class Stack(NamedTuple):
+    """The outputs of a dense block's layers so far, joined along the channels."""
+
+    x: Tensor
+    moments: Tensor | None = None
+    """If x is standardised: the batch's mean and variance before that.  [2, C]"""
+
+
 class Layers:
     """One pass through a network. `lengths` follows the real frames of each row from layer to layer."""
 
@@ -54,6 +62,9 @@ class Layers:
         self.weights, self.lengths, self._product = weights, lengths, product
         self.kernel_shapes: dict[str, tuple[int, ...]] = {}
         self.deviation, self.attentive_deviation = DEVIATIONS["biased"]
+        self._masked: Tensor | None = None
+        self._masks: dict[int, Tensor] = {}
+        """For the lengths `_masked`, by the number of axes."""
 
     def weight(self, slot: Slot) -> Tensor:
         return self.weights[slot.name]
@@ -71,6 +82,13 @@ class Layers:
         return (
             self.weight(Slot(f"{name}.scale", (channels,), fill=1.0)),
             self.weight(Slot(f"{name}.shift", (channels,))),
+        )
+
+    def running(self, name: str, channels: int) -> tuple[Tensor, Tensor]:
+        """A batch norm's running mean and variance."""
+        return (
+            self.weight(Slot(f"{name}.mean", (channels,), kind="statistic")),
+            self.weight(Slot(f"{name}.variance", (channels,), kind="statistic", fill=1.0)),
         )
 
     # The pieces that training replaces with tuned ones.
@@ -100,8 +118,7 @@ class Layers:
         channels, y = x.shape[-1], as_float(x)
         if rectified_with is not None:
             y = tf.nn.relu(y + rectified_with)
-        mean = self.weight(Slot(f"{name}.mean", (channels,), kind="statistic"))
-        variance = self.weight(Slot(f"{name}.variance", (channels,), kind="statistic", fill=1.0))
+        mean, variance = self.running(name, channels)
         scale, shift = self.affine(name, channels) if affine else (1.0, 0.0)
         factor = scale * tf.math.rsqrt(variance + NORM_EPSILON)
         y = y * factor + (shift - mean * factor)
@@ -112,6 +129,15 @@ class Layers:
     def pooled_norm(self, name: str, x: Tensor, rectified_with: Tensor) -> Tensor:
         """The mean and deviation over time of norm(relu(x + rectified_with)).  [T, B, C] → [B, 2C]"""
         return self.statistics(self.norm(name, x, affine=False, rectified_with=rectified_with))
+
+    def stacked_norm(self, name: str, stack: Stack | None, new: Tensor) -> tuple[Stack, Tensor]:
+        """Put `new` on a dense block's stack. Also returns relu(norm(all of the stack))."""
+        x = new if stack is None else tf.concat([stack.x, new], 2)
+        return Stack(x), self.norm(name, x, affine=True, relu=True)
+
+    def small_dense(self, name: str, x: Tensor, size: int) -> Tensor:
+        """A dense layer on a few vectors for each row, in float32.  [S, B, C] → [S, B, size]"""
+        return tf.matmul(x, tf.squeeze(self.kernel(name, 1, x.shape[-1], size), 0)) + self.bias(name)
 
     # Layers made of those pieces.
 
@@ -145,9 +171,12 @@ class Layers:
 
     def mask(self, x: Tensor) -> Tensor:
         """1 for a real frame and 0 for padding: [T, B, 1], or for an image [B, T, 1, 1]."""
-        if x.shape.rank == 4:
-            return as_float(tf.sequence_mask(self.lengths, tf.shape(x)[1]))[:, :, None, None]
-        return as_float(tf.range(tf.shape(x)[0])[:, None] < tf.cast(self.lengths, tf.int32))[:, :, None]
+        if self._masked is not self.lengths:
+            self._masked, self._masks = self.lengths, {}
+        if (rank := x.shape.rank) not in self._masks:
+            mask = as_float(tf.sequence_mask(self.lengths, tf.shape(x)[1 if rank == 4 else 0]))
+            self._masks[rank] = mask[:, :, None, None] if rank == 4 else tf.transpose(mask)[:, :, None]
+        return self._masks[rank]
 
     def mean(self, x: Tensor) -> Tensor:
         """Over the real frames.  [T, B, C] → [B, C]"""

@@ -8,6 +8,7 @@ import tensorflow as tf
 from tensorflow import Tensor
 
 from mpitrain.config.schema import NETWORKS, ModelConfig
+from mpitrain.models.convolution import Geometry
 from mpitrain.models.layers import DEVIATIONS, Layers
 from mpitrain.optim.flat import FlatLayout
 from mpitrain.optim.parameters import Slot, Weights
@@ -27,6 +28,13 @@ class _Survey(Layers):
     def weight(self, slot: Slot) -> Tensor:
         self.slots[slot.name] = slot
         return tf.zeros(slot.shape)
+
+    def product(self, name: str, x: Tensor, kernel: Tensor, geometry: Geometry) -> Tensor:
+        """Only the shape: oneDNN would generate code for each layer."""
+        shape, lost = [*x.shape[:-1], kernel.shape[-1]], geometry.dilation * (kernel.shape[0] - 1)
+        for axis, stride in zip((1, 2) if x.shape.rank == 4 else (0,), geometry.strides, strict=False):
+            shape[axis] = (shape[axis] + 2 * geometry.padding - lost - 1) // stride + 1
+        return tf.zeros(shape)
 
     def norm(self, name: str, x: Tensor, **steps: Any) -> Tensor:
         if x.shape.rank == 2:

@@ -13,11 +13,12 @@ from mpitrain.models.batch_norm import (
     normalise_by,
     normalise_frames,
     rectified_moments,
+    rectify_stack,
     row_moments,
 )
 from mpitrain.models.convolution import Geometry, Product
 from mpitrain.models.cpu.convolution import for_training
-from mpitrain.models.layers import NORM_EPSILON, Layers
+from mpitrain.models.layers import NORM_EPSILON, Layers, Stack
 
 
 class TrainingLayers(Layers):
@@ -93,6 +94,32 @@ class TrainingLayers(Layers):
             )
         self._observe(name, mean, variance)
         return y
+
+    def stacked_norm(self, name: str, stack: Stack | None, new: Tensor) -> tuple[Stack, Tensor]:
+        """Every layer would find the same statistics, so channels are standardised once, as they arrive."""
+        if self.is_frozen(name):
+            return super().stacked_norm(name, stack, new)
+        channels, moments = new.shape[-1], None
+        factor, offset = self.affine(name, channels + (stack.x.shape[-1] if stack else 0))
+        if self.training:
+            new, *found = normalise_frames(
+                self.exchange,
+                new,
+                tf.ones(channels),
+                tf.zeros(channels),
+                bias=None,
+                residual=None,
+                relu=False,
+                weights=self.row_weights,
+            )
+            moments = tf.concat([stack.moments, tf.stack(found)], 1) if stack else tf.stack(found)
+            self._observe(name, *tf.unstack(moments))
+        else:
+            mean, variance = self.running(name, factor.shape[0])
+            factor *= tf.math.rsqrt(variance + NORM_EPSILON)
+            offset -= mean * factor
+        x, y = rectify_stack(tf.concat([stack.x, new], 2) if stack else new, factor, offset)
+        return Stack(x, moments), y
 
     def pooled_norm(self, name: str, x: Tensor, rectified_with: Tensor) -> Tensor:
         """The batch's statistics follow from the rows' own, so the normalised frames are never written."""

@@ -16,7 +16,7 @@ from statistics import median
 import numpy as np
 
 from mpitrain.cli.main import parse
-from mpitrain.config.schema import BUILT_IN_NETWORKS, DataConfig, LossConfig, ModelConfig
+from mpitrain.config.schema import DataConfig, LossConfig, ModelConfig
 from mpitrain.data.corpus import open_corpus
 from mpitrain.device.runtime import start_tensorflow
 from mpitrain.frontend.record import FrontEnd
@@ -24,6 +24,7 @@ from mpitrain.inference.folder import StoredModel, write_model
 from mpitrain.job.comm import Comm
 
 HERE = Path(__file__).resolve().parent
+PEER_NETWORKS = "xvector", "ecapa", "resnet34", "campplus"
 
 
 def write_untrained(folder: Path, name: str) -> None:
@@ -50,7 +51,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("data", type=Path, metavar="DATA", help="a data directory of audio")
-    add("--model", action="append", choices=BUILT_IN_NETWORKS, help="may be repeated; default: all")
+    add("--model", action="append", choices=PEER_NETWORKS, help="may be repeated; default: all")
     add("--rounds", type=int, default=3)
     add("--peer", type=Path, default=HERE.parents[1] / ".venv-peer/bin/python", help="a Python with torch")
     add("--cpu-time", action="store_true", help="count CPU seconds, on a machine that has other work")
@@ -66,7 +67,7 @@ def main() -> None:
     print("| Network | `extract` | PyTorch, one at a time | PyTorch, batches | Ratio to the faster |")
     print("|---|--:|--:|--:|--:|")
     met = True
-    for name in args.model or BUILT_IN_NETWORKS:
+    for name in args.model or PEER_NETWORKS:
         rounds = []
         with tempfile.TemporaryDirectory() as scratch:
             write_untrained(Path(scratch, "model"), name)

@@ -93,6 +93,9 @@ class TappedLayers(Layers):
             self.taps.append(Tap(y, lambda delta: row_squares(x) * row_squares(delta)))
         return y
 
+    def small_dense(self, name: str, x: Tensor, size: int) -> Tensor:
+        return self.conv(name, x, size) + self.bias(name)
+
     def product(self, name: str, x: Tensor, kernel: Tensor, geometry: Geometry) -> Tensor:
         if not self._counts(name):
             return super().product(name, x, kernel, geometry)
