@@ -1,13 +1,21 @@
 """The `features` and `augment` sections."""
 
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
 from mpitrain.config.section import Section
 
 Probability = Annotated[float, Field(ge=0, le=1)]
+SPEECHBRAIN_DEFAULTS = {
+    "low_hz": 0.0,
+    "window": "hamming",
+    "preemphasis": 0.0,
+    "remove_dc": False,
+    "snip_edges": False,
+    "mel_floor": 1e-10 * 32768**2,
+}
 
 
 class VadConfig(Section):
@@ -28,8 +36,8 @@ class VadConfig(Section):
 class FeaturesConfig(Section):
     """The front end."""
 
-    kind: Literal["fbank", "mfcc"] = "fbank"
-    """fbank (log mel filterbanks) or mfcc."""
+    kind: Literal["fbank", "mfcc", "speechbrain"] = "fbank"
+    """fbank (log mel filterbanks), mfcc, or speechbrain (its filterbanks, with its own defaults below)."""
     sample_rate: int = Field(default=16000, ge=1000, le=192000)
     """Audio at other rates is resampled to this."""
     channel: int = Field(default=0, ge=0)
@@ -73,8 +81,19 @@ class FeaturesConfig(Section):
     def top_hz(self) -> float:
         return self.high_hz if self.high_hz > 0 else self.sample_rate / 2 + self.high_hz
 
+    @model_validator(mode="before")
+    @classmethod
+    def _defaults_of_kind(cls, values: Any) -> Any:
+        is_speechbrain = isinstance(values, dict) and values.get("kind") == "speechbrain"
+        return SPEECHBRAIN_DEFAULTS | values if is_speechbrain else values
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        if self.kind == "speechbrain" and (self.normalise != "crop" or self.snip_edges or self.use_energy):
+            raise ValueError(
+                "kind speechbrain centres its frames and subtracts each segment's mean. "
+                "Leave normalise, snip_edges and use_energy out"
+            )
         if not self.low_hz < self.top_hz <= self.sample_rate / 2:
             raise ValueError(
                 f"the mel bins would span {self.low_hz:g} to {self.top_hz:g} Hz. Choose low_hz below "

@@ -15,6 +15,7 @@ PathText = Annotated[str, Field(min_length=1)]
 NETWORKS = {
     "xvector": "xvector",
     "ecapa": "ecapa",
+    "ecapa_speechbrain": "ecapa_speechbrain",
     "campplus": "campplus",
     **{f"resnet{depth}": "resnet" for depth in (18, 34, 50, 101, 152, 221, 293)},
 }
@@ -45,17 +46,17 @@ class DataConfig(Section):
 
 class ModelConfig(Section):
     name: str = "xvector"
-    """xvector, ecapa, campplus, resnet18, 34, 50, 101, 152, 221 or 293, or package.module:factory for a
-    Keras model of your own."""
+    """xvector, ecapa, ecapa_speechbrain, campplus, resnet18, 34, 50, 101, 152, 221 or 293, or
+    package.module:factory for a Keras model of your own."""
     width: PositiveInt | None = None
-    """Channels. null: 512 for xvector and ecapa, 32 for campplus and the ResNets."""
+    """Channels. null: 512 for xvector and ecapa, 1024 for ecapa_speechbrain, 32 for the others."""
     dim: PositiveInt | None = None
-    """The embedding's length. null: the width for xvector, 192 for ecapa, 512 for campplus, 256 for the
-    ResNets."""
+    """The embedding's length. null: the width for xvector, 192 for both ECAPAs, 512 for campplus, 256
+    for the ResNets."""
     embedding_layer: Literal[1, 2] = 2
     """Which segment layer of the x-vector gives the embedding: 1 as in Kaldi, 2 as in WeSpeaker."""
     pooling: Literal["statistics", "attentive"] | None = None
-    """Pooling over time. null: attentive for ecapa, statistics for the others."""
+    """Pooling over time. null: attentive for both ECAPAs, statistics for the others."""
     variance: Literal["biased", "unbiased", "speechbrain"] = "biased"
     """The variance over T frames. biased: divided by T, as in Kaldi. unbiased: by T - 1 and with a lower
     floor, as in WeSpeaker and 3D-Speaker. speechbrain: by T, with almost no floor."""
@@ -71,7 +72,7 @@ class ModelConfig(Section):
                 f"model.name: {self.name!r} is not a known network. "
                 f"Use {', '.join(NETWORKS)} or package.module:factory."
             )
-        if self.name == "ecapa" and (self.width or 0) % 8:
+        if self.name in ("ecapa", "ecapa_speechbrain") and (self.width or 0) % 8:
             raise ValueError("model.width: ecapa splits its channels in eight. Use a multiple of 8.")
         return self
 

@@ -24,6 +24,7 @@ from mpitrain.data.plan import Plan, Planner
 from mpitrain.data.workers import default_workers, for_each
 from mpitrain.device.transfer import on_gpu
 from mpitrain.frontend.batched import Audio, BatchedFrontEnd
+from mpitrain.frontend.compute import in_decibels
 from mpitrain.frontend.frames import repeated
 from mpitrain.frontend.segment import segment_features
 from mpitrain.job.activity import activity
@@ -99,6 +100,8 @@ class Loader:
         x = tf.gather(self._device.table, x) if self._device else tf.convert_to_tensor(x)
         if self._batched and len(masks) >= (parts := len(Audio._fields)):
             x, masks = x + self._batched.features(masks[:parts]), masks[parts:]
+        if self._corpus.frontend.is_speechbrain:
+            x = in_decibels(x)
         if self._corpus.frontend.settings.normalise == "crop":
             # In float64 the order of the sum, which may depend on the shape, does not reach float32's bits.
             total = tf.reduce_sum(tf.cast(x, tf.float64), axis=1, keepdims=True)

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow import Tensor
 
-from mpitrain.frontend import filters, frames
+from mpitrain.frontend import filters, frames, speechbrain
 from mpitrain.frontend.record import FrontEnd
 from mpitrain.job.activity import activity
 
@@ -69,6 +69,9 @@ def batch_features(frontend: FrontEnd, samples: Tensor) -> Tensor:
 def _covered(frontend: FrontEnd, waveform: Tensor) -> Tensor:
     """The samples under the frames. Audio shorter than a frame is mirrored to give one."""
     total, shift = tf.shape(waveform)[1], frontend.shift_samples
+    if frontend.is_speechbrain:
+        padded = tf.pad(waveform, [[0, 0], [frontend.lead_samples, frontend.frame_samples]])
+        return padded[:, : total // shift * shift + frontend.frame_samples]
     spare = total - frontend.frame_samples + shift if frontend.settings.snip_edges else total + shift // 2
     size = (tf.maximum(spare // shift, 1) - 1) * shift + frontend.frame_samples
     places = tf.range(size) - frontend.lead_samples
@@ -101,6 +104,12 @@ def _sliding_mean(frontend: FrontEnd, features: Tensor) -> Tensor:
     return tf.cast(sums, tf.float32) / tf.cast(size, tf.float32)
 
 
+def in_decibels(features: Tensor) -> Tensor:
+    """SpeechBrain's last step before each segment's mean is subtracted.  [B, T, dim]"""
+    floors = tf.reduce_max(features, [1, 2], keepdims=True) - speechbrain.RANGE
+    return tf.maximum(features, floors) * speechbrain.DECIBELS
+
+
 def waveform_to_features(frontend: FrontEnd, waveform: Tensor) -> tuple[Tensor, Tensor]:
     """The whole front end, in ops that convert to ONNX.  [B, samples] in -1..1 → [B, T, dim], int32 [B]
 
@@ -122,6 +131,8 @@ def waveform_to_features(frontend: FrontEnd, waveform: Tensor) -> tuple[Tensor, 
         features = tf.gather(tf.reshape(features, [-1, frontend.dim]), order)
         kept = tf.cast(priority > 0, tf.float32)
     lengths = tf.reduce_sum(kept, axis=1)
+    if frontend.is_speechbrain:
+        features = in_decibels(features)
     if settings.normalise == "crop":
         features -= tf.reduce_sum(features * kept[:, :, None], axis=1, keepdims=True) / lengths[:, None, None]
     return tf.ensure_shape(features * kept[:, :, None], [None, None, frontend.dim]), tf.cast(
@@ -169,7 +180,11 @@ def feature_blocks(
     def chunk(first: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
         activity.beat()
         start, end = frames.samples_needed(frontend, first, stop)
-        return analyse(frames.mirrored(held, start - dropped, end - dropped))
+        samples = frames.mirrored(held, start - dropped, end - dropped)
+        if frontend.is_speechbrain:
+            places = np.arange(start, end)
+            samples = samples * ((places >= 0) & (places < dropped + len(held)))
+        return analyse(samples)
 
     for block in audio:
         held = np.concatenate([held, block]) if len(held) else block

@@ -3,15 +3,18 @@
 import numpy as np
 
 from mpitrain.errors import InputError
+from mpitrain.frontend import speechbrain
 from mpitrain.frontend.record import FrontEnd
 
 
 def fft_size(frontend: FrontEnd) -> int:
+    if frontend.is_speechbrain:
+        return frontend.frame_samples
     return 1 << (frontend.frame_samples - 1).bit_length()
 
 
 def window(frontend: FrontEnd) -> np.ndarray:
-    size = frontend.frame_samples
+    size = frontend.frame_samples + frontend.is_speechbrain  # A periodic window lacks its last point.
     shapes = {
         "povey": np.hanning(size) ** 0.85,
         "hamming": np.hamming(size),
@@ -19,7 +22,7 @@ def window(frontend: FrontEnd) -> np.ndarray:
         "blackman": np.blackman(size),
         "rectangular": np.ones(size),
     }
-    return shapes[frontend.settings.window]
+    return shapes[frontend.settings.window][: frontend.frame_samples]
 
 
 def fourier_matrix(frontend: FrontEnd) -> np.ndarray:
@@ -34,8 +37,10 @@ def mel_matrix(frontend: FrontEnd) -> np.ndarray:
     settings, size = frontend.settings, fft_size(frontend)
     low, high = np.log1p(np.array([settings.low_hz, settings.top_hz]) / 700)
     centres, width = np.linspace(low, high, settings.bins + 2, retstep=True)
-    lines = np.log1p(np.arange(size // 2) * settings.sample_rate / size / 700)
-    triangles = np.maximum(0, 1 - np.abs(lines[:, None] - centres[1:-1]) / width)
+    lines = np.arange(size // 2) * settings.sample_rate / size
+    if frontend.is_speechbrain:
+        return speechbrain.triangles(settings, lines)
+    triangles = np.maximum(0, 1 - np.abs(np.log1p(lines / 700)[:, None] - centres[1:-1]) / width)
     if not triangles.any(axis=0).all():
         raise InputError(
             f"features.bins: with {settings.bins} mel bins at {settings.sample_rate} Hz, some bins hold no "

@@ -3,6 +3,7 @@
 import numpy as np
 
 from mpitrain.config.features import VadConfig
+from mpitrain.frontend import speechbrain
 from mpitrain.frontend.record import FrontEnd
 
 FIXED_POINT = 2.0**30
@@ -65,6 +66,8 @@ def centre(frontend: FrontEnd, segment: np.ndarray) -> np.ndarray:
     """Subtract the segment's mean under `crop` normalisation. It is the last step before the network."""
     if frontend.settings.normalise != "crop" or not len(segment):
         return segment
+    if frontend.is_speechbrain:
+        segment = speechbrain.in_decibels(segment)
     return segment - segment.mean(axis=0, dtype=np.float64).astype(np.float32)
 
 

@@ -18,7 +18,7 @@ def spectral_settings(settings: FeaturesConfig) -> dict[str, Any]:
     """The settings that decide the stored features, in a form that equal front ends share."""
     values = settings.model_dump(exclude=LATER_SETTINGS)
     values |= {"high_hz": settings.top_hz, "cepstra": settings.cepstra or settings.bins}
-    if settings.kind == "fbank":
+    if settings.kind != "mfcc":
         del values["cepstra"], values["lifter"]
     if settings.mel_floor is None:
         del values["mel_floor"]  # Cache entries from before this key keep their names.
@@ -70,8 +70,14 @@ class FrontEnd:
         return int(self.sample_rate * self.settings.frame_length_ms / 1000)
 
     @property
+    def is_speechbrain(self) -> bool:
+        return self.settings.kind == "speechbrain"
+
+    @property
     def lead_samples(self) -> int:
         """How far the first frame starts before the audio does."""
+        if self.is_speechbrain:
+            return self.frame_samples // 2
         return 0 if self.settings.snip_edges else self.frame_samples // 2 - self.shift_samples // 2
 
     @property
@@ -81,6 +87,8 @@ class FrontEnd:
 
     def count_frames(self, samples: int) -> int:
         """Frames in so many samples, before VAD."""
+        if self.is_speechbrain:
+            return samples and 1 + samples // self.shift_samples
         if self.settings.snip_edges:
             return max(0, 1 + (samples - self.frame_samples) // self.shift_samples)
         return (samples + self.shift_samples // 2) // self.shift_samples

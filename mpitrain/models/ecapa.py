@@ -1,5 +1,7 @@
 """ECAPA-TDNN: three squeeze-and-excitation Res2 blocks, merged and pooled with attention."""
 
+from collections.abc import Callable
+
 import tensorflow as tf
 from tensorflow import Tensor
 
@@ -10,8 +12,10 @@ SPLITS = 8
 DIM = 192
 
 
-def _tdnn(layers: Layers, name: str, x: Tensor, channels: int, taps: int = 1, dilation: int = 1) -> Tensor:
-    x = layers.conv(name, x, channels, taps, dilation=dilation)
+def tdnn(
+    layers: Layers, name: str, x: Tensor, channels: int, taps: int = 1, dilation: int = 1, padded: bool = True
+) -> Tensor:
+    x = layers.conv(name, x, channels, taps, dilation=dilation, padded=padded)
     return layers.norm(f"{name}.norm", x, affine=True, rectified_with=layers.bias(name))
 
 
@@ -19,28 +23,33 @@ def _add_gated(x: Tensor, y: Tensor, gate: Tensor) -> Tensor:
     return tf.cast(as_float(x) + as_float(y) * gate, x.dtype)
 
 
-def _block(layers: Layers, name: str, x: Tensor, dilation: int) -> Tensor:
-    width = x.shape[-1]
-    parts = tf.split(_tdnn(layers, f"{name}.enter", x, width), SPLITS, axis=2)
-    for index in range(SPLITS - 1):
-        mixed = parts[index] + parts[index - 1] if index else parts[index]
-        parts[index] = _tdnn(layers, f"{name}.split{index + 1}", mixed, width // SPLITS, 3, dilation)
-    y = _tdnn(layers, f"{name}.leave", tf.concat(parts, 2), width)
-    squeezed = tf.nn.relu(layers.dense(f"{name}.squeeze", layers.mean(y), 128))
-    return layers.fused(_add_gated, x, y, tf.sigmoid(layers.dense(f"{name}.excite", squeezed, width)))
+def levels(
+    layers: Layers, features: Tensor, width: int, layer: Callable[..., Tensor] = tdnn, first_split: int = 0
+) -> Tensor:
+    """The three blocks' outputs, joined. In a block, `layer` changes seven splits from `first_split`."""
+    x = layer(layers, "frames.stem", layers.enter(tf.transpose(features, [1, 0, 2])), width, 5)
+    outputs = []
+    for block, dilation in enumerate((2, 3, 4), 1):
+        name = f"frames.block{block}"
+        parts = tf.split(layer(layers, f"{name}.enter", x, width), SPLITS, axis=2)
+        for number, at in enumerate(range(first_split, first_split + SPLITS - 1), 1):
+            mixed = parts[at] + parts[at - 1] if number > 1 else parts[at]
+            parts[at] = layer(layers, f"{name}.split{number}", mixed, width // SPLITS, 3, dilation)
+        y = layer(layers, f"{name}.leave", tf.concat(parts, 2), width)
+        squeezed = tf.nn.relu(layers.dense(f"{name}.squeeze", layers.mean(y), 128))
+        x = layers.fused(_add_gated, x, y, tf.sigmoid(layers.dense(f"{name}.excite", squeezed, width)))
+        outputs.append(x)
+    return tf.concat(outputs, 2)
+
+
+def embedding(layers: Layers, pooled: Tensor, config: ModelConfig) -> Tensor:
+    return layers.dense("segment.1", layers.norm("segment.norm", pooled, affine=True), config.dim or DIM)
 
 
 def ecapa(layers: Layers, features: Tensor, config: ModelConfig) -> Tensor:
-    width = config.width or 512
-    x = _tdnn(layers, "frames.stem", layers.enter(tf.transpose(features, [1, 0, 2])), width, 5)
-    levels = []
-    for number, dilation in enumerate((2, 3, 4), 1):
-        x = _block(layers, f"frames.block{number}", x, dilation)
-        levels.append(x)
-    merged = layers.conv("frames.merge", tf.concat(levels, 2), min(3 * width, 1536))
-    merged = layers.fused(rectify, merged, layers.bias("frames.merge"))
+    x = levels(layers, features, config.width or 512)
+    x = layers.conv("frames.merge", x, min(x.shape[-1], 1536))
+    x = layers.fused(rectify, x, layers.bias("frames.merge"))
     if config.pooling == "statistics":
-        pooled = layers.statistics(merged)
-    else:
-        pooled = layers.attentive_statistics("frames.attention", merged)
-    return layers.dense("segment.1", layers.norm("segment.norm", pooled, affine=True), config.dim or DIM)
+        return embedding(layers, layers.statistics(x), config)
+    return embedding(layers, layers.attentive_statistics("frames.attention", x), config)

@@ -193,14 +193,19 @@ class Layers:
             variance = self.mean(tf.math.squared_difference(x, mean))
         return tf.concat([mean, self.deviation(variance, as_float(frames))], 1)
 
-    def attentive_statistics(self, name: str, x: Tensor) -> Tensor:
+    def attentive_statistics(self, name: str, x: Tensor, normed: bool = False) -> Tensor:
         """Mean and deviation under a weight for each frame and channel, which also sees the whole segment.
 
         The segment's statistics are the same for every frame, so their part of the product is taken once.
+        `normed` puts a ReLU and a batch norm before the tanh.
         """
         local, bias = self.conv(f"{name}.local", x, 128), self.bias(f"{name}.local")
         overall = self.conv(f"{name}.context", self.statistics(x)[None], 128)
-        hidden = self.fused(_tanh_of_sum, local, overall + bias)
+        if normed:
+            local += tf.cast(overall, local.dtype)
+            hidden = tf.tanh(self.norm(f"{name}.norm", local, affine=True, rectified_with=bias))
+        else:
+            hidden = self.fused(_tanh_of_sum, local, overall + bias)
         logits, bias = self.conv(f"{name}.logits", hidden, x.shape[-1]), self.bias(f"{name}.logits")
         if self.lengths is not None:
             logits += (self.mask(x) - 1.0) * 1e9

@@ -56,9 +56,9 @@ def import_model(
 
     found = recognise(tensors)
     toolkit = identify(source, saved, tensors, found)
-    features = {"bins": found.bins} | FRONT_ENDS[toolkit.frontend] | toolkit.features
+    features = {"bins": found.bins} | FRONT_ENDS[frontend or toolkit.frontend] | toolkit.features
     if frontend:
-        features |= {"mel_floor": None} | FRONT_ENDS[frontend]
+        features |= FRONT_ENDS[frontend]
     if sample_rate:
         features["sample_rate"] = sample_rate
     try:

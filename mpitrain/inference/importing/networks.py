@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -67,6 +67,25 @@ ECAPA = ATTENTION | {
     "merge": "conv",
     "segment.norm": "bn",
     "segment.1": "linear",
+}
+SPEECHBRAIN: Names = {
+    **{
+        f"{ours}{norm}": f"{theirs}.{leaf}"
+        for ours, theirs in {
+            "stem": "blocks.0",
+            r"block(\d)\.enter": r"blocks.\1.tdnn1",
+            **{rf"block(\d)\.split{at + 1}": rf"blocks.\1.res2net_block.blocks.{at}" for at in range(7)},
+            r"block(\d)\.leave": r"blocks.\1.tdnn2",
+            "merge": "mfa",
+            "attention(.local|.context|)": "asp.tdnn",
+        }.items()
+        for norm, leaf in {"": "conv.conv", ".norm": "norm.norm"}.items()
+    },
+    r"block(\d)\.squeeze": r"blocks.\1.se_block.conv1.conv",
+    r"block(\d)\.excite": r"blocks.\1.se_block.conv2.conv",
+    "attention.logits": "asp.conv.conv",
+    "segment.norm": "asp_bn.norm",
+    "segment.1": "fc.conv",
 }
 CAMPPLUS = _image_names("head.") | {
     "reduce": "head.conv2",
@@ -136,6 +155,11 @@ def recognise(tensors: Tensors) -> Recognised:
         return _campplus(tensors)
     if tensors.matching(r"layer\d\.se_res2block\..*"):
         return _over_time(tensors, "ecapa", "layer1.conv.weight", "linear.weight", ECAPA)
+    if tensors.matching(r"blocks\.\d\.res2net_block\..*"):
+        found = _over_time(
+            tensors, "ecapa_speechbrain", "blocks.0.conv.conv.weight", "fc.conv.weight", SPEECHBRAIN
+        )
+        return replace(found, model=found.model | {"pooling": None, "variance": "speechbrain"})
     if tensors.matching(r"frame_\d\.conv_1d\..*"):
         return _over_time(tensors, "xvector", "frame_1.conv_1d.weight", "seg_2.weight", XVECTOR)
     if tensors.matching(r"layer\d\.\d+\.conv2\..*"):

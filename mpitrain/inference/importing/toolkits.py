@@ -7,16 +7,29 @@ from typing import Any
 import numpy as np
 
 from mpitrain.errors import InputError
+from mpitrain.inference.importing import torch_file
 from mpitrain.inference.importing.networks import Recognised
-from mpitrain.inference.importing.source import WESPEAKER_CONFIG, WESPEAKER_MEAN, Source
+from mpitrain.inference.importing.source import (
+    SPEECHBRAIN_CONFIG,
+    SPEECHBRAIN_MEAN,
+    WESPEAKER_CONFIG,
+    WESPEAKER_MEAN,
+    Source,
+)
 from mpitrain.inference.importing.tensors import Tensors
 
 FRONT_ENDS: dict[str, dict[str, Any]] = {
     "wespeaker": {"window": "hamming"},
     # Their samples run from -1 to 1. Once the mean is subtracted, that leaves only a higher floor.
     "3d-speaker": {"window": "povey", "mel_floor": float(np.finfo(np.float32).eps) * 32768**2},
+    "speechbrain": {"kind": "speechbrain"},
 }
-TITLES = {"wespeaker": "WeSpeaker", "3d-speaker": "3D-Speaker", "pyannote": "pyannote"}
+TITLES = {
+    "wespeaker": "WeSpeaker",
+    "3d-speaker": "3D-Speaker",
+    "speechbrain": "SpeechBrain",
+    "pyannote": "pyannote",
+}
 KALDI_OPTIONS = {
     "num_mel_bins": "bins",
     "frame_length": "frame_length_ms",
@@ -26,6 +39,15 @@ KALDI_OPTIONS = {
     "use_energy": "use_energy",
     "sample_rate": "sample_rate",
     "resample_rate": "sample_rate",
+}
+FBANK = "!new:speechbrain.lobes.features.Fbank"
+FBANK_OPTIONS = {
+    "n_mels": "bins",
+    "sample_rate": "sample_rate",
+    "win_length": "frame_length_ms",
+    "hop_length": "frame_shift_ms",
+    "f_min": "low_hz",
+    "f_max": "high_hz",
 }
 
 
@@ -75,7 +97,39 @@ def _pyannote(source: Source, saved: Any) -> Toolkit:
     return Toolkit("pyannote", "wespeaker", features, source.checkpoint if features else None)
 
 
+def _speechbrain(source: Source) -> Toolkit:
+    path, config = source.beside(SPEECHBRAIN_CONFIG), source.settings(SPEECHBRAIN_CONFIG)
+
+    def arguments(name: str) -> dict[str, Any]:
+        """With each `!ref <key>` replaced by that key's value."""
+        items = _section(config, name).items()
+        return {
+            key: config.get(value.strip("<>"), value) if isinstance(value, str) else value
+            for key, value in items
+        }
+
+    fbank = arguments("compute_features")
+    _require(path, {"compute_features": fbank.get("!", FBANK)}, compute_features=(FBANK,))
+    _require(
+        path, fbank, deltas=(False,), context=(False,), requires_grad=(False,), filter_shape=("triangular",)
+    )
+    if norm := arguments("mean_var_norm"):
+        norm = {"norm_type": "global", "std_norm": True} | norm
+        _require(path, norm, norm_type=("sentence",), std_norm=(False,), mean_norm=(True,))
+    relu = {"!": "!name:torch.nn.ReLU"}
+    _require(path, arguments("embedding_model"), dilations=([1, 2, 3, 4, 1],), activation=(relu,))
+    features = _features(fbank, FBANK_OPTIONS)
+    rate, length = fbank.get("sample_rate", 16000), fbank.get("win_length", 25)
+    if isinstance(rate, int) and isinstance(length, int | float):
+        _require(path, {"n_fft": 400} | fbank, n_fft=(round(rate * length / 1000),))
+    return Toolkit(
+        "speechbrain", "speechbrain", features, path if fbank else None, source.beside(SPEECHBRAIN_MEAN)
+    )
+
+
 def identify(source: Source, saved: Any, tensors: Tensors, found: Recognised) -> Toolkit:
+    if found.model["name"] == "ecapa_speechbrain":
+        return _speechbrain(source)
     if "resnet." in tensors.prefix:
         return _pyannote(source, saved)
     config = source.settings(WESPEAKER_CONFIG)
@@ -89,6 +143,9 @@ def identify(source: Source, saved: Any, tensors: Tensors, found: Recognised) ->
 
 def read_mean(path: Path, dim: int) -> np.ndarray:
     try:
-        return np.load(path, allow_pickle=False).astype(np.float32).reshape(dim)
-    except (ValueError, EOFError, AttributeError):
-        raise InputError(f"{path}: not a mean of {dim} values. Replace it, or pass --no-mean.") from None
+        saved = (
+            np.load(path) if path.suffix == ".npy" else torch_file.load(path.read_bytes(), path)["glob_mean"]
+        )
+        return np.asarray_chkfinite(saved, np.float32).reshape(dim)
+    except (ValueError, EOFError, LookupError, TypeError):
+        raise InputError(f"{path}: not a mean of {dim} numbers. Replace it, or pass --no-mean.") from None

@@ -13,6 +13,8 @@ WINOGRAD_CHANNELS = 128
 """With fewer, the transforms cost more than the products that they save."""
 WINOGRAD_POSITIONS = 256
 """With fewer frames in the batch, so does the transform of the kernel."""
+NARROW_OUTPUTS = 128
+"""Up to this many taps times outputs, a convolution is as fast as matrix products, and is traced sooner."""
 
 
 def _outer(x: Tensor, dy: Tensor) -> Tensor:
@@ -62,7 +64,7 @@ def for_training(x: Tensor, kernel: Tensor, geometry: Geometry) -> Tensor:
 
 def for_inference(x: Tensor, kernel: Tensor, geometry: Geometry) -> Tensor:
     """A matrix product for each tap: oneDNN's convolution over time is four times slower on two rows."""
-    if x.shape.rank == 4:
+    if x.shape.rank == 4 or kernel.shape[0] * kernel.shape[-1] <= NARROW_OUTPUTS:
         return convolve(x, kernel, geometry)
     products = zip(geometry.windows(x, kernel.shape[0]), tf.unstack(kernel), strict=True)
     y = tf.add_n([tf.matmul(as_rows(window), matrix) for window, matrix in products])
