@@ -20,3 +20,10 @@ for variable in "OPENBLAS_NUM_THREADS", "TF_NUM_INTRAOP_THREADS", "TF_NUM_INTERO
 def private_cache(tmp_path_factory):
     """Keep the default `data.cache_dir` out of the user's home."""
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture
+def shallow(monkeypatch):
+    from tests.models.shallow import make_shallow
+
+    make_shallow(monkeypatch)

@@ -9,7 +9,15 @@ from mpitrain.inference.folder import StoredModel, write_model
 from mpitrain.scoring.dplda import from_two_covariance
 
 CUSTOM = "tests.inference.stored:own_network"
-WIDTHS = {"xvector": 16, "ecapa": 16, "resnet34": 2, CUSTOM: None}
+WIDTHS = {
+    "xvector": 16,
+    "ecapa": 16,
+    "resnet34": 2,
+    "resnet50": 2,
+    "campplus": 4,
+    "ecapa_speechbrain": 16,
+    CUSTOM: None,
+}
 
 
 def own_network(bins):

@@ -5,7 +5,7 @@ from mpitrain.errors import InputError
 from mpitrain.inference import embedder as module
 from mpitrain.inference.embedder import Embedder
 from mpitrain.inference.shards import Windows, share_out
-from tests.inference.stored import WIDTHS, assert_close, random_network
+from tests.inference.stored import CUSTOM, assert_close, random_network
 
 BINS = 16
 
@@ -22,8 +22,8 @@ def alone(network, weights, x):
     return network.embed(weights, x[None]).numpy()[0]
 
 
-@pytest.mark.parametrize("name", WIDTHS)
-def test_an_embedding_does_not_depend_on_its_batch(name):
+@pytest.mark.parametrize("name", ["xvector", "ecapa", "resnet34", "campplus", CUSTOM])
+def test_an_embedding_does_not_depend_on_its_batch(shallow, name):
     network, weights = random_network(name, BINS)
     features = matrices(97, 100, 93, 100, 91, 40, 3, 0)
     embeddings, failed = embed(Embedder(network, weights), features)

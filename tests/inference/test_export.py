@@ -36,11 +36,16 @@ def serve(path):
         ("xvector", KALDI, "model.onnx"),
         ("ecapa", {}, "model.onnx"),
         ("resnet34", {"bins": 24, "normalise": "global", "vad": VAD}, "model.onnx"),
+        ("campplus", {"bins": 20, "mel_floor": 128, "vad": VAD}, "model.onnx"),
+        ("resnet50", {"bins": 24}, "model.onnx"),
+        ("ecapa_speechbrain", {"kind": "speechbrain"}, "model.onnx"),
         (CUSTOM, {"normalise": "none", "vad": VAD}, "model.onnx"),
         ("xvector", KALDI, "saved"),
     ],
 )
-def test_an_export_gives_extracts_embeddings_alone_and_in_a_batch(voices, tmp_path, name, features, target):
+def test_an_export_gives_extracts_embeddings_alone_and_in_a_batch(
+    shallow, voices, tmp_path, name, features, target
+):
     model = make_model(tmp_path / "model", name, **features)
     command("export", model, tmp_path / target, "--allow-code")
     files = sorted((voices / "wav").rglob("*.wav"))[::20]

@@ -7,7 +7,12 @@ from mpitrain.models.network import Network
 
 @pytest.mark.parametrize(
     ("name", "parameters", "dim"),
-    [("xvector", 4_610_524, 512), ("ecapa", 6_190_720, 192), ("resnet34", 6_634_336, 256)],
+    [
+        ("xvector", 4_610_524, 512),
+        ("ecapa", 6_190_720, 192),
+        ("resnet34", 6_634_336, 256),
+        ("campplus", 7_176_224, 512),
+    ],
 )
 def test_sizes_are_those_of_wespeakers_networks(name, parameters, dim):
     network = Network(ModelConfig(name=name), 80)
@@ -22,9 +27,12 @@ def test_sizes_are_those_of_wespeakers_networks(name, parameters, dim):
         {"name": "ecapa", "width": 16},
         {"name": "resnet34", "width": 4},
         {"name": "resnet34", "width": 4, "pooling": "attentive"},
+        {"name": "resnet50", "width": 2, "variance": "unbiased"},
+        {"name": "campplus", "width": 4, "variance": "unbiased"},
+        {"name": "ecapa_speechbrain", "width": 16},
     ],
 )
-def test_padding_changes_no_embedding(model):
+def test_padding_changes_no_embedding(shallow, model):
     network = Network(ModelConfig(**model), 12)
     random = np.random.default_rng(0)
     weights = {

@@ -109,9 +109,15 @@ def test_xvector_equals_the_textbook_version(precision, forward, backward):
 
 
 @pytest.mark.parametrize(
-    ("model", "frames"), [({"name": "ecapa", "width": 64}, 90), ({"name": "resnet34", "width": 4}, 37)]
+    ("model", "frames"),
+    [
+        ({"name": "ecapa", "width": 64}, 90),
+        ({"name": "resnet34", "width": 4}, 37),
+        ({"name": "campplus", "width": 4}, 37),
+        ({"name": "resnet50", "width": 2}, 21),
+    ],
 )
-def test_other_networks_equal_their_textbook_layers(model, frames):
+def test_other_networks_equal_their_textbook_layers(shallow, model, frames):
     network, weights, features, upstream = problem(8, frames, **model)
     expected, gradients = differentiate(
         lambda w: network.apply(TextbookLayers(w), features), weights, upstream
@@ -122,8 +128,10 @@ def test_other_networks_equal_their_textbook_layers(model, frames):
     assert_same_gradients(found, gradients, 0.01)
 
 
-@pytest.mark.parametrize("model", [{"width": 16}, {"name": "resnet34", "width": 2}])
-def test_frozen_statistics_give_the_gradient_of_inference(model):
+@pytest.mark.parametrize(
+    "model", [{"width": 16}, {"name": "resnet34", "width": 2}, {"name": "campplus", "width": 4}]
+)
+def test_frozen_statistics_give_the_gradient_of_inference(shallow, model):
     network, weights, features, upstream = problem(3, 24, **model)
     random = np.random.default_rng(1)
     running = [slot.name for slot in network.layout.slots if slot.kind == "statistic"]

@@ -6,11 +6,13 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from mpitrain.config.load import load_config
 from mpitrain.device.runtime import start_tensorflow
 from mpitrain.job.comm import world
 from mpitrain.job.stopping import StopRequests
+from tests.models.shallow import make_shallow
 
 
 @contextmanager
@@ -46,6 +48,7 @@ def run(comm, folder, name, settings):
 def main(folder):
     everyone = world()
     start_tensorflow(everyone, 1, built_in=True)
+    make_shallow(pytest.MonkeyPatch())
     for name, (ranks, settings) in json.loads((folder / "cases.json").read_text()).items():
         comm = everyone.split(everyone.rank < ranks)
         if everyone.rank < ranks:

@@ -9,7 +9,7 @@ from mpitrain.device import transfer
 from mpitrain.job.comm import Comm
 from tests.strategies.steps_on_ranks import started
 
-NETWORKS = {"xvector": 16, "ecapa": 16, "resnet34": 2}
+NETWORKS = {"xvector": 16, "ecapa": 16, "resnet34": 2, "resnet50": 2, "campplus": 4}
 
 
 def record_crossings(patch):
@@ -43,7 +43,7 @@ def two_steps(folder, *settings):
     return [step.losses for step in steps], steps[0].grad_norm, crossings
 
 
-def test_xla_agrees_with_cpu_and_only_the_batch_and_scalars_cross_in_any_network(folder):
+def test_xla_agrees_with_cpu_and_only_the_batch_and_scalars_cross_in_any_network(shallow, folder):
     counts = set()
     for name, width in NETWORKS.items():
         model = f"model.name={name}", f"model.width={width}"

@@ -45,7 +45,7 @@ def import_model(
 ) -> None:
     """`frontend` is a key of FRONT_ENDS. It and `sample_rate` replace what was read or assumed."""
     names = dict.fromkeys((WEIGHTS, RECORD), lambda _: _is_imported(folder / RECORD))
-    claim_folder(folder, names, [name])
+    claim_folder(folder, names)
     source = find_source(name)
     path = source.checkpoint
     content = path.read_bytes()

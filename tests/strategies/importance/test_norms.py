@@ -46,6 +46,7 @@ def one_by_one(norms, config, weights, groups, rows):
         ({"width": 48, "pooling": "attentive"}, AAM | {"subcentres": 3}, GROUPS["all"], [30, 21, 17]),
         ({"name": "ecapa", "width": 16}, AAM, GROUPS["all"], [30, 21, 6]),
         ({"name": "resnet34", "width": 4}, {"kind": "am", "scale": 4}, GROUPS["all"], [30, 21, 12]),
+        ({"name": "campplus", "width": 4}, AAM, GROUPS["all"], [30, 21, 6]),
         ({"width": 16}, AAM, GROUPS["last"], None),
         ({"width": 16, "embedding_layer": 1}, SOFTMAX, ["frames"], None),
         (
@@ -56,7 +57,7 @@ def one_by_one(norms, config, weights, groups, rows):
         ),
     ],
 )
-def test_norms_are_those_of_gradients_computed_one_by_one(model, head, groups, lengths):
+def test_norms_are_those_of_gradients_computed_one_by_one(shallow, model, head, groups, lengths):
     norms, config, weights, features = prepare(model, head, groups)
     found = norms(features, LABELS, MARGIN, lengths and np.array(lengths))
     rows = [row[:length] for row, length in zip(features, lengths or [None] * 3, strict=True)]
