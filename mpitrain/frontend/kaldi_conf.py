@@ -91,7 +91,7 @@ def read_kaldi_conf(path: Path, settings: FeaturesConfig) -> FeaturesConfig:
             reordered = f"{place}: {_cannot(text)}" if value else None
         elif name not in IGNORED and DEFAULT_ONLY.get(name) != value:
             raise InputError(f"{place}: {_cannot(text)}")
-    kind = _kind(path, values, settings.kind)
+    kind = _kind(path, values, "mfcc" if settings.kind == "mfcc" else "fbank")
     # --htk-compat moves the energy or C0 to the last column. A filterbank without energy has neither.
     if reordered and (kind == "mfcc" or values.get("use_energy")):
         raise InputError(reordered)
