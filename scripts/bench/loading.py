@@ -50,10 +50,12 @@ CASES = {
 """The archives and the settings of each. The first that is run is the yardstick."""
 
 
-def prepare(data: Path | None, work: Path) -> None:
+def prepare(data: Path | None, work: Path, baseline: Path | None) -> None:
+    """The baseline writes the features, since it may not be able to read what a later version records."""
     if data is None:
         write_corpus(work / "voices", speakers=66, utterances=6, test_speakers=2, seconds=(3.0, 6.0))
-    mpitrain("features", data or work / "voices/train", work / "plain", ranks=2)
+    source = data.absolute() if data else work / "voices/train"
+    mpitrain("features", source, work / "plain", ranks=2, checkout=baseline)
     folder = work / "compressed"
     shutil.copytree(work / "plain", folder, ignore=shutil.ignore_patterns("feats.*"))
     with (
@@ -95,7 +97,8 @@ def measure(
         seconds = [line["seconds"] for line in lines if line["event"] == "step"]
         stages = json.loads(mpitrain("timing", run, "--json"))["stages"]
     step, wait = statistics.mean(seconds[WARM_UP:]), stages["batch"]["wall"]
-    print(f"{checkout}, {case}: {step * 1e3:.0f} ms a step, {wait * 1e3:.2f} ms waiting", file=sys.stderr)
+    times = f"{step * 1e3:.0f} ms a step, {wait * 1e3:.2f} waiting, {stages['step']['cpu'] * 1e3:.0f} of CPU"
+    print(f"{checkout}, {case}: {times} on rank 0", file=sys.stderr)
     return step, wait
 
 
@@ -187,7 +190,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         work = (args.work or Path(scratch)).absolute()
         if not (work / "compressed").exists():
-            prepare(args.data, work)
+            prepare(args.data, work, args.baseline)
         if args.baseline:
             print_beside_baseline(args, work)
             print_host_cores(args, work)
