@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow import Tensor
 
+from mpitrain.device.passes import Programs, compile_passes
 from mpitrain.models.batch_norm import Exchange, SumOverRanks
 from mpitrain.models.convolution import convolve
 from mpitrain.models.cpu.convolution import for_training
@@ -43,9 +44,10 @@ class TrainingPass:
         ]
         # An XLA program cannot call the host. So with sums over ranks, the pieces between them are compiled.
         self._in_pieces = kernels == "xla" and sum_over_ranks is not None
-        whole = kernels == "xla" and not self._in_pieces
-        self.program = tf.function(self._trace, autograph=False, jit_compile=whole)
+        self._whole = kernels == "xla" and not self._in_pieces
+        self._graph = tf.function(self._trace, autograph=False)
         """Traced once for each crop length, because the kernels need static shapes."""
+        self.programs: dict[tuple[tf.TensorSpec, ...], Programs] = {}
 
     def _trace(self, vector: Tensor, payload: Any, row_weights: Tensor | None, key: Tensor | None) -> Tensor:
         layout, exchange = self.network.layout, Exchange(self._sum)
@@ -71,6 +73,16 @@ class TrainingPass:
             # The token is zero. Adding it makes the backward pass go through every exchange, in order.
             return embeddings + exchange.token
 
+    def compiled(self, specs: tuple[tf.TensorSpec, ...], weighted: bool = False) -> Programs:
+        """The two passes for a vector, the parts of a payload and, if `weighted`, the rows' weights."""
+
+        def embed(vector: Tensor, *parts: Tensor) -> Tensor:
+            return self._trace(vector, parts[: len(parts) - weighted], parts[-1] if weighted else None, None)
+
+        if specs not in self.programs:
+            self.programs[specs] = compile_passes(embed, specs)
+        return self.programs[specs]
+
     def forward(
         self,
         vector: Tensor,
@@ -83,9 +95,15 @@ class TrainingPass:
         inputs = tf.nest.map_structure(
             lambda x: x if x is None else tf.constant(x), (tuple(payload), row_weights, seed)
         )
+        if self._whole:
+            arguments = [x for x in tf.nest.flatten([vector, inputs]) if x is not None]
+            specs = tuple(tf.TensorSpec(x.shape, x.dtype) for x in arguments)
+            programs = self.compiled(specs, row_weights is not None)
+            embeddings, *kept = programs.forward(*arguments)
+            return embeddings, lambda dembeddings: programs.backward(dembeddings, vector, *kept)
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(vector)
-            embeddings = self.program(vector, *inputs)
+            embeddings = self._graph(vector, *inputs)
 
         def backward(dembeddings: Tensor) -> Tensor:
             return tape.gradient(embeddings, vector, dembeddings) if self._moving else tf.zeros_like(vector)
