@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 
-.PHONY: install demo lint quick test bench
+.PHONY: install demo lint quick test bench bench-gpu gpu-kit
 
 install: .venv/installed
 
@@ -43,3 +43,12 @@ bench: install .venv-peer/installed
 	"$(BIN)/python" scripts/bench/drawing.py
 	"$(BIN)/python" scripts/bench/scoring.py
 	$(if $(DATA),"$(BIN)/python" scripts/bench/extraction.py "$(DATA)")
+
+bench-gpu: install .venv-peer/installed
+	"$(BIN)/pip" install --quiet --editable ".[cuda]"
+	"$(BIN)/python" scripts/bench/gpu.py $(if $(DATA),"$(DATA)")
+
+# For a GPU machine that has JAX and PyTorch, but no TensorFlow.
+gpu-kit: install
+	rm -rf build/gpu-kit
+	"$(BIN)/python" scripts/bench/gpu_export.py build/gpu-kit
