@@ -33,6 +33,7 @@ from mpitrain.data.tools.validate import validate
 from mpitrain.errors import InputError
 from mpitrain.kaldi import archive
 from mpitrain.kaldi.plda_file import read_plda, write_plda
+from mpitrain.kaldi.streams import open_file
 from mpitrain.kaldi.tables import read_table
 
 NUMBERS = [0, 1, -1, 8, 255, 65536, 2**24, 2**28, 2**31 - 1, -(2**31), 0x7FFFF000, 0x7FC00000, 0x7F800000]
@@ -80,7 +81,7 @@ def mutate(data: bytes, rng: random.Random) -> bytes:
 def read_archive(path: Path) -> None:
     with contextlib.suppress(InputError):
         archive.read_vectors(path)
-    for _, location in archive.scan_archive(path):
+    for _, location, _ in archive.entries(open_file(path)):
         for ranged in location, location._replace(rows=(1, 3), columns=(0, 1)):
             with contextlib.suppress(InputError):
                 archive.read_vector(ranged)

@@ -14,11 +14,9 @@ from mpitrain.audio.containers import SoundReader, View, view_of
 from mpitrain.audio.traits import Traits
 from mpitrain.errors import InputError
 from mpitrain.job.activity import activity
-from mpitrain.kaldi.locations import AudioSource
+from mpitrain.kaldi.locations import AudioSource as AudioSource
 from mpitrain.kaldi.streams import in_memory, open_file, reading
 from mpitrain.kaldi.tables import StrPath
-
-__all__ = ["AudioInfo", "AudioSource", "audio_blocks", "joined", "measure_audio", "read_audio", "resample"]
 
 MIN_RATE, MAX_RATE = 4_000, 384_000
 MAX_HOURS = 12
@@ -36,14 +34,13 @@ class AudioInfo(NamedTuple):
     silent: bool
 
 
-def _open(source: AudioSource) -> View:
+def _open(source: AudioSource, version: object = None) -> View:
+    """`version` is only a key for the cache below."""
     return view_of(open_file(source.path, source.command), source.offset, source.command, source.legacy)
 
 
-@functools.lru_cache(maxsize=4)
-def _open_for_segments(recording: AudioSource, version: object) -> View:
-    """The segments of a recording come one after another, and should not each run its command or FFmpeg."""
-    return _open(recording)
+_open_for_segments = functools.lru_cache(maxsize=4)(_open)
+"""The segments of a recording come one after another, and should not each run its command or FFmpeg."""
 
 
 @contextmanager
@@ -132,7 +129,12 @@ def audio_blocks(
         blocks = _blocks(decoder, name, source, channel)
         if traits:
             blocks = traits.watch(blocks, decoder.samplerate)
-        yield from blocks if decoder.samplerate == rate else _resampled(blocks, decoder.samplerate, rate)
+        if decoder.samplerate == rate:
+            yield from blocks
+        else:
+            resampler = soxr.ResampleStream(decoder.samplerate, rate, 1)
+            yield from map(resampler.resample_chunk, blocks)
+            yield resampler.resample_chunk(np.zeros(0, np.float32), last=True)
 
 
 def joined(blocks: Iterable[np.ndarray]) -> np.ndarray:
@@ -146,12 +148,6 @@ def joined(blocks: Iterable[np.ndarray]) -> np.ndarray:
 def read_audio(source: AudioSource | StrPath, rate: int, channel: int = 0) -> np.ndarray:
     """All of `audio_blocks` in one array, which is empty for an empty recording."""
     return joined(audio_blocks(source, rate, channel))
-
-
-def _resampled(blocks: Iterator[np.ndarray], from_rate: int, to_rate: int) -> Iterator[np.ndarray]:
-    resampler = soxr.ResampleStream(from_rate, to_rate, 1)
-    yield from map(resampler.resample_chunk, blocks)
-    yield resampler.resample_chunk(np.zeros(0, np.float32), last=True)
 
 
 def measure_audio(source: AudioSource | StrPath) -> AudioInfo:

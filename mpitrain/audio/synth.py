@@ -57,7 +57,11 @@ def write_corpus(
         for name, (voices, takes) in parts.items():
             speaker_of = _write_part(scratch / name, voices, takes, seconds, seed)
             if name == "test":
-                _write_trials(scratch / name / "trials", speaker_of)
+                trials = (
+                    f"{a} {b} {'target' if speaker_of[a] == speaker_of[b] else 'nontarget'}\n"
+                    for a, b in itertools.combinations(speaker_of, 2)
+                )
+                (scratch / "test/trials").write_text("".join(trials))
         # A JSON string is a YAML string, whatever the path holds.
         paths = {
             name: json.dumps(str(folder.resolve() / name), ensure_ascii=False) for name in ("run", *parts)
@@ -84,12 +88,3 @@ def _write_part(
     write_table(folder / "wav.scp", ((utterance, f"wav/{utterance}.wav") for utterance in speaker_of))
     write_speakers(folder, speaker_of, speaker_of.values())
     return speaker_of
-
-
-def _write_trials(path: Path, speaker_of: dict[str, str]) -> None:
-    path.write_text(
-        "".join(
-            f"{a} {b} {'target' if speaker_of[a] == speaker_of[b] else 'nontarget'}\n"
-            for a, b in itertools.combinations(speaker_of, 2)
-        )
-    )

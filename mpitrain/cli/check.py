@@ -14,14 +14,13 @@ def _checkpoint(text: str) -> str | int:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", metavar="CONFIG_OR_RUN", type=Path)
-    parser.add_argument("--data", metavar="DATA", help="a data directory instead of data.dev")
-    parser.add_argument("--checkpoint", metavar="best|last|STEP", type=_checkpoint, default="last")
-    parser.add_argument("--base-vectors", metavar="EMBEDDINGS", action="append", help="for a piggyback run")
+    add = parser.add_argument
+    add("source", metavar="CONFIG_OR_RUN", type=Path)
+    add("--data", metavar="DATA", help="a data directory instead of data.dev")
+    add("--checkpoint", metavar="best|last|STEP", type=_checkpoint, default="last")
+    add("--base-vectors", metavar="EMBEDDINGS", action="append", help="for a piggyback run")
     add_allow_commands(parser)
-    parser.add_argument(
-        "--allow-code", action="store_true", help="import the code that the run's model names"
-    )
+    add("--allow-code", action="store_true", help="import the code that the run's model names")
     add_json(parser)
 
 

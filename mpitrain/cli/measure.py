@@ -1,5 +1,6 @@
 import argparse
 import json
+from functools import partial
 from pathlib import Path
 
 from mpitrain.cli.arguments import add_allow_commands, add_json, add_model_and_data, as_options, at_least
@@ -10,20 +11,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_and_data(parser)
     add("out", type=Path, metavar="OUT_TSV", help="gets a line for each utterance")
     add("--layers", choices=["all", "last"], default="all", help="as sampling.layers (default: all)")
-    add(
-        "--frames",
-        type=at_least(1),
-        default=1000,
-        metavar="N",
-        help="the most of an utterance (default: 1000)",
-    )
-    add(
-        "--suspects",
-        type=at_least(1),
-        default=10,
-        metavar="N",
-        help="likely wrong labels to list (default: 10)",
-    )
+    count = partial(add, type=at_least(1), metavar="N")
+    count("--frames", default=1000, help="frames to use of each utterance (default: 1000)")
+    count("--suspects", default=10, help="likely wrong labels to list (default: 10)")
     add_allow_commands(parser)
     add_json(parser)
 

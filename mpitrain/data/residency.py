@@ -58,7 +58,8 @@ class DeviceFrames:
         self._non_finite: dict[int, np.ndarray] = {}
         self.nan_row = int(self._offsets[-1])
         self.table = tf.Variable(tf.fill([self.nan_row + 1, corpus.frontend.dim], np.nan), trainable=False)
-        pending, first, unreadable = [], 0, {}
+        unreadable: dict[int, str] = {}
+        pending, first = [], 0
         for i in with_progress(range(len(corpus)), "Loading"):
             try:
                 values = corpus.unchecked(i)

@@ -27,9 +27,7 @@ def _one_way_seconds(comm: Comm, peer: int, size: int) -> float:
         return 0.0
     trips: list[float] = []
     while message[0]:
-        message[0] = len(trips) < FEWEST_ROUNDS or (
-            len(trips) < MOST_ROUNDS and sum(trips) < SECONDS_PER_TEST
-        )
+        message[0] = len(trips) < (MOST_ROUNDS if sum(trips) < SECONDS_PER_TEST else FEWEST_ROUNDS)
         start = time.perf_counter()
         comm.wait([comm.start_send(message, peer)])
         comm.wait([comm.start_receive(message, peer)])

@@ -6,8 +6,6 @@ The shards depend on the corpus alone. So do the batches, and with them the embe
 from __future__ import annotations
 
 import heapq
-import logging
-import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -15,18 +13,16 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from mpitrain.audio.traits import SILENCE, is_constant
+from mpitrain.data.computed import with_progress
 from mpitrain.job.comm import Comm
 
 if TYPE_CHECKING:
     from mpitrain.data.corpus import Corpus
     from mpitrain.inference.embedder import Embedder, Read
 
-log = logging.getLogger(__name__)
-
 SHARDS = 128
 SHARD_FRAMES = 5_000, 200_000
 """A shard has a 128th of the frames, within these bounds: the most is what an interruption can lose."""
-LOG_SECONDS = 30
 NOT_FINITE = "its embedding is not finite"
 
 
@@ -59,7 +55,7 @@ def cut(corpus: Corpus, utterances: np.ndarray) -> list[np.ndarray]:
 
 
 def share_out(costs: dict[int, int], ranks: int) -> list[list[int]]:
-    """Each rank's shards: the dearest goes first, to the rank that has least."""
+    """Each rank's shards: the largest goes first, to the rank with the least work."""
     loads = [(0, rank) for rank in range(ranks)]
     shares: list[list[int]] = [[] for _ in range(ranks)]
     for shard in sorted(costs, key=lambda shard: -costs[shard]):
@@ -73,14 +69,7 @@ def own_shards(corpus: Corpus, shards: list[np.ndarray], wanted: Sequence[int], 
     """This rank's part of the wanted shards, with a line of progress now and then."""
     costs = {shard: int(corpus.frames[shards[shard]].sum()) + 1 for shard in wanted}
     own = share_out(costs, comm.size)[comm.rank]
-    total, done = sum(costs[shard] for shard in own), 0
-    start = told = time.monotonic()
-    for shard in own:
-        yield shard
-        done, now = done + costs[shard], time.monotonic()
-        if now - told > LOG_SECONDS and done < total:
-            told, minutes = now, (now - start) * (total / done - 1) / 60
-            log.info("Embedded %d%%; about %.1f minutes left.", 100 * done // total, minutes)
+    return (own[i] for i in with_progress(range(len(own)), "Embedding"))
 
 
 def embed_shard(

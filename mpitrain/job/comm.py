@@ -58,7 +58,7 @@ class Comm:
         self.hosts: list[str] = self.collect(socket.gethostname())
 
     def wait(self, requests: Sequence[Request], *, for_arrival: bool = False) -> None:
-        """Complete requests. Time spent `for_arrival` of other ranks is booked as waiting, not as work."""
+        """Complete requests. Time spent `for_arrival` of other ranks is timed as waiting, not as work."""
         start = time.perf_counter()
         activity.waiting = True
         try:
@@ -226,16 +226,16 @@ class Comm:
 def world() -> Comm:
     """All ranks that the launcher started."""
     global MPI
-    if launcher.launch() is None:
+    if (launch := launcher.launch()) is None:
         return Comm()
-    launcher.check_before_init()
+    launcher.check_before_init(launch)
     import mpi4py
 
     # Batch norm communicates from a TensorFlow thread, while the main thread waits for it.
     mpi4py.rc.thread_level = "serialized"
     from mpi4py import MPI
 
-    launcher.check_after_init(MPI.COMM_WORLD.Get_size())
+    launcher.check_after_init(launch, MPI.COMM_WORLD.Get_size())
     if MPI.Query_thread() < MPI.THREAD_SERIALIZED:
         raise Failure(
             "this MPI library allows calls from the main thread only. "

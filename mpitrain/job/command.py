@@ -65,7 +65,7 @@ def _discard(descriptor: int) -> None:
 
 
 def _is_local(error: BaseException) -> bool:
-    """Whether there are other ranks that know nothing of it."""
+    """Whether the error was raised on this rank only, while the job has others."""
     return ending.size > 1 and not (isinstance(error, Failure) and error.everywhere)
 
 

@@ -98,7 +98,7 @@ def limit_launcher(seconds: float) -> None:
         "if not select.select([int(sys.argv[1])], [], [], float(sys.argv[2]))[0]:\n"
         "    signal.pidfd_send_signal(int(sys.argv[1]), signal.SIGKILL)"
     )
-    with suppress(OSError, AttributeError):  # Not Linux, or one too old.
+    with suppress(OSError, AttributeError):  # Old kernels, and some builds of Python, have no pidfd.
         if (pid := _own_mpirun()) is not None:
             handle = os.pidfd_open(pid)
             subprocess.Popen(
@@ -138,11 +138,8 @@ def _mismatch(found: Launch, library: str, library_file: str) -> LaunchFailure:
     )
 
 
-def check_before_init() -> None:
+def check_before_init(found: Launch) -> None:
     """Refuse a missing library, or one of another family than the launcher."""
-    found = launch()
-    if found is None:
-        return
     try:
         open_mpi = _library_is_open_mpi()
     except (ImportError, OSError, RuntimeError) as error:
@@ -159,10 +156,9 @@ def check_before_init() -> None:
         raise _mismatch(found, "Open MPI", "libmpi.so.12")
 
 
-def check_after_init(size: int) -> None:
+def check_after_init(found: Launch, size: int) -> None:
     """Refuse to go on as one of several separate jobs."""
-    found = launch()
-    if found is None or found.size == size or (found.launcher in _WITHOUT_SIZE and found.size < size):
+    if found.size == size or (found.launcher in _WITHOUT_SIZE and found.size < size):
         return
     fix = (
         "Give srun the plugin of your MPI: --mpi=pmi2 for MPICH, --mpi=pmix for Open MPI."

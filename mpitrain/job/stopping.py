@@ -83,7 +83,7 @@ class StopRequests:
                 self._file.replace(self._file.with_name(STOP_SEEN))
 
     def pass_on(self, reason: str) -> None:
-        """Take over the reason of a rank that has no part in the agreement."""
+        """Adopt the stop request of a rank that does not run the training loop, such as a scorer."""
         self._caught.name = self._caught.name or reason
 
     def reason(self) -> str | None:

@@ -1,7 +1,5 @@
 """Wall time, CPU time and waiting of each stage on this rank, in memory that does not grow with the run."""
 
-import resource
-import sys
 import threading
 import time
 from collections import deque
@@ -118,7 +116,7 @@ class Timers:
             return {
                 "role": role,
                 "started": self._started,
-                "peak_memory": peak_memory(),
+                "peak_memory": memory_bytes("VmHWM"),  # getrusage would count the parent process too.
                 "steps": self._steps,
                 "stages": {name: asdict(total) for name, total in totals[False].items()},
                 "warm_up_steps": self._warm_up_steps,
@@ -129,10 +127,3 @@ class Timers:
                     for name, step, *seconds in spans
                 ],
             }
-
-
-def peak_memory() -> int:
-    """The most bytes that this process has held in RAM."""
-    # On Linux, getrusage also counts what the parent process held when it started this one.
-    unit = 1 if sys.platform == "darwin" else 1024
-    return memory_bytes("VmHWM") or unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

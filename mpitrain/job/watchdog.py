@@ -76,9 +76,7 @@ def find_stall(
     if others and 0 not in others and all(one.waiting and one.idle > timeout + slack for one in heartbeats):
         names = list(dict.fromkeys(hosts))
         listed = ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
-        advice = (
-            f"Check the network between {listed}." if len(names) > 1 else f"MPI has stalled on {names[0]}."
-        )
+        advice = f"Check the network between {listed}." if names[1:] else f"MPI has stalled on {listed}."
         return f"all ranks are alive but have waited for each other for {timeout:g} s, {own.place}.\n{advice}"
     return None
 
@@ -182,16 +180,10 @@ class Watchdog:
 
     def _write(self, folder: Path) -> None:
         # Of constant length and rewritten in place: cheap for a file server, and possible on a full disk.
-        path, flags = folder / str(self._comm.rank), os.O_WRONLY | os.O_CREAT
-        try:
-            descriptor = os.open(path, flags, 0o666)
-        except FileNotFoundError:
+        if not folder.exists():  # Another job may have taken it for a killed job's.
             folder.mkdir(exist_ok=True)
-            descriptor = os.open(path, flags, 0o666)
-        try:
-            os.write(descriptor, json.dumps(self._own).ljust(256).encode())
-        finally:
-            os.close(descriptor)
+        with open(os.open(folder / str(self._comm.rank), os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
+            file.write(json.dumps(self._own).ljust(256).encode())
 
     def _read_peers(self, folder: Path, watched: range) -> None:
         peers = {}

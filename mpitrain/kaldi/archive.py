@@ -14,24 +14,12 @@ import numpy as np
 
 from mpitrain.errors import InputError
 from mpitrain.job.activity import activity
-from mpitrain.kaldi.locations import Location, LocationParser, Span, parse_location
+from mpitrain.kaldi.locations import Location, LocationParser, Span
 from mpitrain.kaldi.matrices import Header, damaged, read_header, read_rows
 from mpitrain.kaldi.streams import Stream, UnreadableFile, open_file, reading
 from mpitrain.kaldi.tables import StrPath, read_entries, shorten
-from mpitrain.kaldi.writer import ArchiveWriter
-
-__all__ = [
-    "ArchiveWriter",
-    "Location",
-    "MatrixInfo",
-    "matrix_info",
-    "matrix_shapes",
-    "parse_location",
-    "read_matrix",
-    "read_vector",
-    "read_vectors",
-    "scan_archive",
-]
+from mpitrain.kaldi.writer import ArchiveWriter as ArchiveWriter
+from mpitrain.text import and_more
 
 MAX_KEY = 4096
 _BLANK = re.compile(rb"(?:\xef\xbb\xbf|\s)*")
@@ -119,7 +107,7 @@ def read_vector(location: Location) -> np.ndarray:
         return _vector(stream, read_header(stream, location.offset), location).copy()
 
 
-def _walk(stream: Stream) -> Iterator[tuple[str, Location, Header]]:
+def entries(stream: Stream) -> Iterator[tuple[str, Location, Header]]:
     position = 0
     while position < stream.size:
         match = _KEY.match(stream.read(position, 128))
@@ -140,16 +128,9 @@ def _walk(stream: Stream) -> Iterator[tuple[str, Location, Header]]:
         position = header.end
 
 
-def scan_archive(path: StrPath) -> Iterator[tuple[str, Location]]:
-    """The id and location of each entry: what the archive's scp file would hold."""
-    with open_file(path) as stream:
-        for key, location, _ in _walk(stream):
-            yield key, location
-
-
 def _vectors_of_archive(stream: Stream) -> Iterator[tuple[int, str, np.ndarray]]:
     seen: dict[str, int] = {}
-    for key, location, header in _walk(stream):
+    for key, location, header in entries(stream):
         if (first := seen.setdefault(key, location.offset)) != location.offset:
             cause = f"{shorten(key)} is already at offset {first}"
             raise damaged(stream, location.offset, cause, "Remove one, or give them different ids.")
@@ -201,9 +182,8 @@ def _stack(path: StrPath, vectors: Iterator[tuple[int, str, np.ndarray]]) -> tup
         raise InputError(f"{path}: the file is empty. Give an .ark or .scp file of vectors.")
     stacked = np.frombuffer(values, np.float32).reshape(len(keys), dim)
     if len(bad := np.flatnonzero(~np.isfinite(stacked).all(axis=1))):
-        more = f" (and {len(bad) - 1} more)" if len(bad) > 1 else ""
         raise InputError(
-            f"{path}: the vector of {shorten(keys[bad[0]])} holds NaN or infinity{more}. "
+            f"{path}: the vector of {shorten(keys[bad[0]])} holds NaN or infinity{and_more(len(bad))}. "
             "Extract it again or remove it."
         )
     return keys, stacked

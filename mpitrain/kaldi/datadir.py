@@ -44,13 +44,9 @@ class Problems:
     """Table → the utterances that have no usable entry in it."""
 
     def raise_first(self, folder: Path) -> None:
-        if len(self.messages) == 1:
-            raise InputError(self.messages[0])
-        if self.messages:
-            raise InputError(
-                f"{self.messages[0]}\n"
-                f"There are {len(self.messages):,} problems in all: `mpitrain validate {folder}` lists them."
-            )
+        if count := len(self.messages):
+            others = f"\nThere are {count:,} problems in all: `mpitrain validate {folder}` lists them."
+            raise InputError(self.messages[0] + (others if count > 1 else ""))
 
 
 class DataDir:
@@ -85,7 +81,7 @@ class DataDir:
         self.num_frames = self._read_num_frames()
         """int32, as utt2num_frames states them."""
         self.originals = self._read_labels("utt2uniq")
-        """The utterance that each is a copy of; its own id where utt2uniq is silent."""
+        """The original of each augmented copy; its own id if utt2uniq does not list it."""
         self.sessions = self._read_labels("utt2session") or self._read_labels("segments")
         """The recording that each comes from, by utt2session or else by segments."""
         if not legacy:
@@ -289,7 +285,7 @@ def _find_tables(folder: Path) -> list[Path]:
         if not folder.is_dir():
             cause = "this is a file" if folder.exists() else "there is no such folder"
             raise InputError(f"{folder}: {cause}. Give a Kaldi data directory.")
-        # A broken link counts as present: leaving out vad.scp in silence would change the data.
+        # A broken link counts as present: silently ignoring vad.scp would change the data.
         files = [folder / name for name in TABLES if (folder / name).exists() or (folder / name).is_symlink()]
     except OSError as error:
         raise InputError(f"{folder}: {error.strerror}. Check the path.") from None

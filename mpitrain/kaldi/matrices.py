@@ -11,9 +11,9 @@ from mpitrain.kaldi.streams import Stream
 from mpitrain.kaldi.tables import shorten
 
 MAX_VALUES = 2**28
-"""Of one matrix: nine hours of 80 bins."""
+"""The most values in one matrix: nine hours of 80 bins."""
 MAX_TEXT = 2**26
-"""Bytes of one matrix in text form."""
+"""The most bytes of one matrix in text form."""
 
 _VALUE_TYPES: dict[bytes, np.dtype] = {
     b"FM": np.dtype("<f4"),
@@ -30,7 +30,7 @@ _WRITE_AGAIN = "Write the archive and its scp file again."
 
 
 class Header(NamedTuple):
-    """A vector is one row here. A text entry has no header, so its values come along."""
+    """A vector is one row here. A text entry has no header, so `values` holds its parsed numbers."""
 
     token: bytes
     rows: int

@@ -8,7 +8,7 @@ import stat
 import subprocess
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 from mpitrain.errors import InputError
 from mpitrain.kaldi.tables import StrPath, shorten
@@ -28,7 +28,7 @@ class UnreadableFile(InputError, OSError):
         return failure
 
 
-class Stream:
+class Stream(AbstractContextManager["Stream"]):
     """An open file that is read by position, so that threads can share it."""
 
     def __init__(self, descriptor: int, name: str) -> None:
@@ -58,16 +58,13 @@ class Stream:
 
     __del__ = close
 
-    def __enter__(self) -> "Stream":
-        return self
-
     def __exit__(self, *_: object) -> None:
         self.close()
 
 
 @contextmanager
 def reading(name: object) -> Iterator[None]:
-    """Word an I/O error in the block for users."""
+    """Turn an OSError in the block into an UnreadableFile."""
     try:
         yield
     except OSError as error:

@@ -14,7 +14,7 @@ from mpitrain.files import write_atomically
 StrPath = str | os.PathLike[str]
 
 MAX_LINE = 2**24
-"""Characters. The longest real lines are those of spk2utt."""
+"""The most characters in a line. The longest real lines are those of spk2utt."""
 _BLOCK = 2**20
 
 

@@ -24,16 +24,14 @@ _MATRIX_HEADER = struct.Struct("<5sbibi")
 @functools.cache
 def _kaldi_io() -> ModuleType:
     """Importing kaldi-io prints a banner, sets KALDI_ROOT and puts its author's folders on PATH."""
-    before = {name: os.environ.get(name) for name in ("KALDI_ROOT", "PATH")}
+    before = dict(os.environ)
     try:
         with redirect_stderr(io.StringIO()), warnings.catch_warnings(action="ignore"):
             import kaldi_io
     finally:
-        for name, value in before.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
+        for name in os.environ.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before.items() - os.environ.items())
     return kaldi_io
 
 

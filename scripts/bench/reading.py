@@ -8,7 +8,8 @@ from pathlib import Path
 import kaldi_native_io as native
 import numpy as np
 
-from mpitrain.kaldi.archive import ArchiveWriter, read_matrix, read_vectors, scan_archive
+from mpitrain.kaldi.archive import ArchiveWriter, entries, read_matrix, read_vectors
+from mpitrain.kaldi.streams import open_file
 
 VECTORS = 150_000
 
@@ -27,7 +28,7 @@ def crops(folder: Path, rng: np.random.Generator) -> None:
     with native.CompressedMatrixWriter(f"ark:{folder}/compressed.ark") as writer:
         writer.write("a", matrix, native.CompressionMethod.kSpeechFeature)
     for name in "plain", "compressed":
-        [(_, location)] = scan_archive(folder / f"{name}.ark")
+        [(_, location, _)] = entries(open_file(folder / f"{name}.ark"))
         taken = seconds(lambda location=location: read_matrix(location, 300, 500), 2000)
         print(f"200 of 800 rows of 80 bins, {name}: {taken * 1e6:.0f} µs")
 

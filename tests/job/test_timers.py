@@ -7,7 +7,7 @@ import pytest
 
 from mpitrain.job import timers as timers_module
 from mpitrain.job.activity import activity
-from mpitrain.job.timers import TRACED_STEPS, Timers, peak_memory
+from mpitrain.job.timers import TRACED_STEPS, Timers
 from tests.report.fake_run import Clock
 
 
@@ -120,4 +120,4 @@ def test_memory_does_not_grow_with_the_steps():
 
 def test_peak_memory_is_in_bytes():
     block = b"x" * 2**25
-    assert len(block) < peak_memory() < 2**38
+    assert len(block) < Timers().snapshot()["peak_memory"] < 2**38

@@ -3,6 +3,9 @@
 import kaldi_native_io as native
 import numpy as np
 
+from mpitrain.kaldi.archive import entries
+from mpitrain.kaldi.streams import open_file
+
 COMPRESSIONS = {
     "CM": "kSpeechFeature",
     "CM2": "kTwoByteAuto",
@@ -32,3 +35,10 @@ def write(folder, arrays, form, name="x"):
 def read(path, kind="Matrix"):
     with getattr(native, f"SequentialFloat{kind}Reader")(f"{path.suffix[1:]}:{path}") as reader:
         return {key: array.copy() for key, array in reader}
+
+
+def scan_archive(path):
+    """The id and location of each entry, as mpitrain finds them without an scp file."""
+    with open_file(path) as stream:
+        for key, location, _ in entries(stream):
+            yield key, location

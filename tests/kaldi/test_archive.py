@@ -13,16 +13,16 @@ from mpitrain.kaldi.archive import (
     Location,
     matrix_info,
     matrix_shapes,
-    parse_location,
     read_matrix,
     read_vector,
     read_vectors,
-    scan_archive,
 )
+from mpitrain.kaldi.locations import parse_location
 from mpitrain.kaldi.plda_file import read_plda, write_plda
 from mpitrain.kaldi.streams import Stream
 from mpitrain.kaldi.tables import read_table
 from tests.kaldi import native
+from tests.kaldi.native import scan_archive
 from tests.launch import SHARED, needs_shared, python
 
 

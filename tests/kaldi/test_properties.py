@@ -11,7 +11,7 @@ from hypothesis.extra.numpy import array_shapes, arrays
 from mpitrain.errors import InputError
 from mpitrain.kaldi import archive, tables
 from mpitrain.kaldi.datadir import TABLES, read_data_dir
-from mpitrain.kaldi.locations import Location, Locations
+from mpitrain.kaldi.locations import Location, Locations, parse_location
 from tests.kaldi import native
 from tests.launch import ROOT, python
 
@@ -37,7 +37,7 @@ def folder(tmp_path_factory):
 @given(matrices, st.sampled_from(["FM", "DM", *native.COMPRESSIONS]), st.integers(0, 12), st.integers(0, 14))
 def test_any_rows_of_any_matrix_are_kaldis(folder, matrix, form, start, stop):
     ark, scp = native.write(folder, {"a": matrix, "b": matrix.T}, form)
-    for (_, location), expected in zip(archive.scan_archive(ark), native.read(scp).values(), strict=True):
+    for (_, location), expected in zip(native.scan_archive(ark), native.read(scp).values(), strict=True):
         np.testing.assert_array_equal(archive.read_matrix(location, start, stop), expected[start:stop])
 
 
@@ -64,7 +64,7 @@ def test_a_damaged_archive_is_refused_or_read_in_its_stated_shape(folder, form, 
         data[at : at + length] = replacement
     ark.write_bytes(data)
     with suppress(InputError):
-        for _, location in archive.scan_archive(ark):
+        for _, location in native.scan_archive(ark):
             assert archive.read_matrix(location).shape == archive.matrix_info(location)
 
 
@@ -92,7 +92,7 @@ def test_how_a_table_is_saved_does_not_matter(folder, table, encoding, newline, 
 def test_a_location_survives_its_scp_entry_and_its_column(locations):
     column = Locations.empty(len(locations))
     for i, location in enumerate(locations):
-        column[i] = archive.parse_location(str(location._replace(command=False)))
+        column[i] = parse_location(str(location._replace(command=False)))
     assert list(column) == [location._replace(command=False) for location in locations]
 
 

@@ -102,7 +102,7 @@ def inject(fault, steps):
             once_started(lambda: slow_down(TIMEOUT + 2))
             at_step(lambda: send(signal.SIGSTOP))
         case "freeze at start-up":
-            before(launcher, "check_before_init", lambda: send(signal.SIGSTOP))
+            before(launcher, "check_before_init", lambda _: send(signal.SIGSTOP))
         case "wait":
             at_step(wait_for_stop_request)
         case "die in checkpoint":

@@ -12,6 +12,7 @@ from mpitrain.data.tools.subset import write_subset
 from mpitrain.errors import InputError
 from mpitrain.kaldi.datadir import read_data_dir
 from mpitrain.output import claim_folder
+from mpitrain.scoring.ids import Numbering
 
 PARTS = TRAIN, DEV, TEST = "train", "dev", "test"
 
@@ -34,11 +35,6 @@ class _Labels:
     """Speakers that share an original, such as speed-changed copies, are one person."""
     units: np.ndarray
     """What stays together: a session with its copies, or an original when a person has only one session."""
-
-
-def _numbered(names: list[str]) -> np.ndarray:
-    numbers: dict[str, int] = {}
-    return np.array([numbers.setdefault(name, len(numbers)) for name in names], np.int64)
 
 
 def _linked(a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -132,7 +128,8 @@ def split(
     output = claim_folder(out_dir, dict.fromkeys(PARTS))
     data = read_data_dir(path, allow_commands=True)  # Commands are only copied.
     ids, speakers = data.ids, data.speakers or []
-    labels = _label(*map(_numbered, (speakers, data.originals or ids, data.sessions or speakers)))
+    columns = speakers, data.originals or ids, data.sessions or speakers
+    labels = _label(*(Numbering().numbers(column).astype(np.int64) for column in columns))
     rng, result = np.random.default_rng(seed), Split()
 
     held_out = _choose_test(path, labels, test_speakers, rng)

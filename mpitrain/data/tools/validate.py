@@ -1,8 +1,6 @@
 """Every problem of a data directory, in one pass over its tables and all that they point at."""
 
-import logging
 import os
-import time
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator
@@ -13,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from mpitrain.audio.decode import measure_audio
+from mpitrain.data.computed import with_progress
 from mpitrain.errors import InputError
 from mpitrain.frontend.record import FrontEnd, read_record
 from mpitrain.kaldi.archive import Location, matrix_info, read_matrix, read_vector
@@ -22,8 +21,6 @@ from mpitrain.kaldi.streams import UnreadableFile
 from mpitrain.kaldi.tables import read_lines, repeated, shorten
 from mpitrain.scoring.ids import match_ids, numbered
 from mpitrain.scoring.trials import read_trials
-
-log = logging.getLogger(__name__)
 
 SHORT = 15
 """Frames: the x-vector's context."""
@@ -129,12 +126,9 @@ def _check_utterances(data: DataDir, audio_table: str | None) -> Iterator[_Findi
         return [_check_utterance(data, i, audio_table) for i in range(len(data))[first : first + _RUN]]
 
     threads = min(8, os.cpu_count() or 1) if audio_table else 1
-    stride, logged = 4 * threads * _RUN, time.monotonic()
+    stride = 4 * threads * _RUN
     with ThreadPoolExecutor(threads) as pool:
-        for start in range(0, len(data), stride):
-            if time.monotonic() - logged > 10:
-                log.info("checked %s of %s utterances", f"{start:,}", f"{len(data):,}")
-                logged = time.monotonic()
+        for start in with_progress(range(0, len(data), stride), "Checking"):
             for run in pool.map(check_run, range(start, start + stride, _RUN)):
                 yield from run
 

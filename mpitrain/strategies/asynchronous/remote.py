@@ -38,7 +38,7 @@ class RemoteWorkers:
         self.stop: str | None = None
         """Why some worker was asked to stop."""
 
-    def _listen(self) -> None:
+    def _receive_report(self) -> None:
         rank, (losses, problems, stop) = self._comm.receive()
         self._working -= 1
         self._arrived.append(rank - 1)
@@ -46,18 +46,18 @@ class RemoteWorkers:
         self._problems += [BadUtterance(*problem) for problem in problems]
         self.stop = self.stop or stop
 
-    def _settle(self) -> None:
+    def _wait_for_jobs(self) -> None:
         while self._working:
-            self._listen()
+            self._receive_report()
 
     def tell_all(self, order: str) -> None:
-        """Waits until every worker listens. Their results stay in line."""
-        self._settle()
+        """First waits for all running jobs. Their results stay queued."""
+        self._wait_for_jobs()
         for rank in range(1, self._comm.size):
             self._comm.send({"do": order}, rank)
 
     def reset(self, count: int) -> None:
-        self._settle()
+        self._wait_for_jobs()
         self._arrived.clear()
 
     def start(self, job: Job, values: np.ndarray | None) -> None:
@@ -71,7 +71,7 @@ class RemoteWorkers:
     def next_done(self) -> int:
         if not self._arrived:
             with self._timers("receive"):
-                self._listen()
+                self._receive_report()
         return self._arrived.popleft()
 
     def result(self, job: Job, push: bool) -> tuple[list[float], np.ndarray | None]:

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 class RecordedStep(BaseModel):
     step: int
     workers: PositiveInt | None = None
-    """Given where a job began, and with it all workers afresh."""
+    """Set only at the first step of a job, where all workers start afresh."""
     arrivals: list[NonNegativeInt] = Field(min_length=1)
     loss: float | None
     seconds: float
@@ -34,7 +34,7 @@ class Cluster(NamedTuple):
     """In a replay, the most that there were."""
     simulated: bool
     record: Sequence[RecordedStep] = ()
-    """Of the run that is replayed."""
+    """The steps of the run that is replayed."""
 
 
 def read_steps(run_dir: Path) -> list[RecordedStep]:
@@ -64,7 +64,7 @@ class ReplayDispatcher:
         self._steps = steps
         self._order = deque((step, worker) for step in steps[done:] for worker in step.arrivals)
         self._working: set[int] = set()
-        self._has_parted = False
+        self._has_diverged = False
         self.now = 0.0
 
     def reset(self) -> None:
@@ -91,9 +91,9 @@ class ReplayDispatcher:
     def compare(self, step: int, loss: float) -> None:
         """Name the first step whose loss is not the recorded one."""
         recorded = self._steps[step - 1].loss
-        if not self._has_parted and recorded != (loss if math.isfinite(loss) else None):
-            self._has_parted = True
-            log.warning("the replay parts from the record at step %d: loss %r, not %r.", step, loss, recorded)
+        if not self._has_diverged and recorded != (loss if math.isfinite(loss) else None):
+            self._has_diverged = True
+            log.warning("the replay diverges at step %d: the loss is %r, not %r.", step, loss, recorded)
 
     def arrays(self) -> Weights:
         working = np.array(sorted(self._working), np.int64)

@@ -20,9 +20,9 @@ FETCH, PUSH, SPEED, DURATION = range(101, 105)
 class Job(NamedTuple):
     worker: int
     turn: int
-    """Which of this worker's batches."""
+    """The number of this worker's batch."""
     clock: int
-    """Of the parameters that it uses."""
+    """The server's clock at which the job's parameters were fetched."""
     margin: float
 
 
@@ -68,7 +68,7 @@ class Server:
         """Go on with `count` workers that hold nothing."""
         self._workers.reset(count)
         self.count, self._jobs, self._last, self._idle = count, {}, {}, list(range(count))
-        # A worker starts one job a step at most, so nobody has had the batches after these.
+        # A worker starts at most one job per step, so no batch with a higher number has been used.
         self._turns = [self.clock] * count
 
     def step(self, rate: float, margin: float) -> Update:

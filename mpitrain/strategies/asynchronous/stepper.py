@@ -84,11 +84,9 @@ class Asynchronous(Stepper):
         default = default_rate(config.parallel.strategy, workers, quorum)
         optim = config.optim.model_copy(update={"lr": config.optim.lr or default})
         if step in self._starts or step == self.task.steps_done + 1:
-            source = (
-                f"from optim.lr; the rule's default here is {default:.3g}"
-                if config.optim.lr
-                else "its default"
-            )
+            source = "its default"
+            if config.optim.lr:
+                source = f"from optim.lr; the rule's default here is {default:.3g}"
             log.info(
                 f"Workers: {workers:,}, gradients per update: {quorum:,}. {config.parallel.strategy} has no "
                 f"momentum, and the peak rate {optim.lr:.3g} ({source}), times {optim.lr_scale.dplda:g} for "

@@ -44,7 +44,7 @@ class Drawer:
         self._places = np.argsort(self._by_speaker) - self._firsts[self._speakers]
         even = np.full(len(labels), 1 / len(labels))
         self.shares = 1 / (len(counts) * counts[self._speakers]) if batch.per_speaker else even
-        """Each utterance's probability in uniform batches, which give every speaker the same turns."""
+        """Each utterance's probability in uniform batches, in which all speakers are equally likely."""
         if pairs:
             self._recordings, self._originals = recordings, originals
             self._expect_targets()
@@ -57,12 +57,12 @@ class Drawer:
         crossing = unlike - _equal_pairs(speakers, self._recordings)
         crossing += _equal_pairs(speakers, self._originals, self._recordings)
         self._crosses = crossing > 0
-        fair_share = np.where(self._crosses, crossing, unlike) / np.maximum(counts * (counts - 1), 1)
+        valid_share = np.where(self._crosses, crossing, unlike) / np.maximum(counts * (counts - 1), 1)
         # A speaker with fewer utterances than a group has rows repeats them.
         repeats, more = np.divmod(each, np.minimum(counts, each))
         distinct = each**2 - each * repeats - more * (repeats + 1)
-        # A speaker's fair pairs in a batch of its own groups, scaled for the speakers that have none.
-        self._targets = distinct * fair_share * (self._size // each) * np.mean(fair_share > 0)
+        # A speaker's valid pairs in a batch of its own groups, scaled for the speakers that have none.
+        self._targets = distinct * valid_share * (self._size // each) * np.mean(valid_share > 0)
 
     def use(self, rates: np.ndarray) -> None:
         self.rates, self._cumulative = rates, np.cumsum(self.shares * rates)
@@ -78,7 +78,7 @@ class Drawer:
             for earlier in np.sort(picks, 1).T:
                 pick += pick >= earlier
             picks = np.column_stack([picks, pick])
-        # Turned, so that the first is as likely as any other to be one that repeats.
+        # Rotated, so that the first is as likely as any other to be one that repeats.
         distinct = np.minimum(sizes, each)
         order = (np.arange(each) + random.integers(distinct)[:, None]) % distinct[:, None]
         return self._by_speaker[self._firsts[speakers, None] + np.take_along_axis(picks, order, 1)]
@@ -107,8 +107,8 @@ class Drawer:
         left = np.repeat(np.arange(size), each)
         right = left - left % each + np.tile(np.arange(each), size)
         crosses = self._recordings[rows[left]] != self._recordings[rows[right]]
-        fair = (originals[left] != originals[right]) & (crosses | ~self._crosses[speakers[left]])
-        left, right = left[fair], right[fair]
+        valid = (originals[left] != originals[right]) & (crosses | ~self._crosses[speakers[left]])
+        left, right = left[valid], right[valid]
         pairs[left, right] = w[left] * targets / self._targets[speakers[left]]
         return pairs
 

@@ -58,7 +58,7 @@ class GradientNorms:
         self.network, self._config, self._groups = network, config, groups
         self._with_total = with_total or not network.masks
         self.layout = Layout([*network.layout.slots, *multiclass.slots(config, network.dim, classes)])
-        """What `use` takes."""
+        """The weights that `use` needs."""
         self._counted = [s.name for s in self.layout.slots if s.kind == "trained" and s.group in groups]
         self.counted_size = sum(math.prod(s.shape) for s in self.layout.slots if s.name in self._counted)
         self._weights: dict[str, Tensor] = {}
@@ -74,12 +74,10 @@ class GradientNorms:
         if self.network.masks:
             return self._run(features, labels, margin, lengths)
         # A user's Keras layers have no taps. But the sum of one row's gradients is that row's gradient.
-        rows = []
-        for row, label in enumerate(labels):
-            alone = self._run(
-                features[row, : None if lengths is None else lengths[row]][None], [label], margin
-            )
-            rows.append(alone)
+        rows = [
+            self._run(features[row, : None if lengths is None else lengths[row]][None], [label], margin)
+            for row, label in enumerate(labels)
+        ]
         *columns, totals = zip(*rows, strict=True)
         return Norms._make([*map(np.concatenate, columns), np.sum(totals, 0)])
 

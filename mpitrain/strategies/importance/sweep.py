@@ -26,9 +26,9 @@ class Scored(NamedTuple):
     """The result of a task, as a JSON value."""
 
     step: int
-    """Of the parameters."""
+    """The training step of the parameters that were used."""
     rows: list[int]
-    """Places among the usable utterances."""
+    """Indices into the usable utterances."""
     squares: list[float]
 
 

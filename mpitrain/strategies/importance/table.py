@@ -16,19 +16,19 @@ class ScoreTable:
         self.scores = np.array(arrays.get(SCORES, np.full(count, np.nan, np.float32)))
         """Gradient norms; NaN where there is none."""
         self.steps = np.array(arrays.get(STEPS, np.zeros(count, np.int64)))
-        """Of the parameters that gave each."""
+        """The training step of the parameters that gave each score."""
 
     def arrays(self) -> Weights:
         return {SCORES: self.scores, STEPS: self.steps}
 
     def add(self, results: Iterable[tuple[int, list[int], list[float]]]) -> list[int]:
         """Takes `Scored` tasks. Returns the rows whose score is not finite, and which now have none."""
-        broken = []
+        non_finite = []
         for step, rows, squares in results:
             finite = np.isfinite(squares)
             self.scores[rows], self.steps[rows] = np.where(finite, np.sqrt(squares), np.nan), step
-            broken += np.array(rows)[~finite].tolist()
-        return sorted(set(broken))
+            non_finite += np.array(rows)[~finite].tolist()
+        return sorted(set(non_finite))
 
     def fresh(self, step: int) -> np.ndarray:
         """The scores, with NaN for those that are too old."""

@@ -46,7 +46,7 @@ class DamagedCheckpoint(InputError):
 
 
 def _record_checksum(record: dict[str, Any]) -> str:
-    """Of the meaning, not the text, so that a copy which changes line ends or indentation still opens."""
+    """Hashes the parsed JSON, so that a copy with other line ends or indentation still opens."""
     content = {key: value for key, value in record.items() if key != "sha256"}
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 

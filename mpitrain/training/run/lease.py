@@ -24,31 +24,28 @@ log = logging.getLogger(__name__)
 FORMAT = 1
 EXPIRY = 60.0
 """Seconds without renewal after which a holder on another host counts as dead."""
-DYING = 2.0
+GRACE = 2.0
 """Seconds that a holder on this host gets to die: it outlives its killed launcher by a moment."""
 
 
 def _machine() -> str:
-    """Equal where process ids mean the same: a container or a reboot makes another machine."""
+    """Identifies the namespace of process ids. It differs after a reboot, and in a container."""
     try:
         return Path("/proc/sys/kernel/random/boot_id").read_text().strip() + os.readlink("/proc/self/ns/pid")
     except OSError:
         return ""
 
 
-def _birth(pid: int) -> str | None:
-    """What tells a live process from an earlier one with its id; None if it is dead."""
-    try:
+def _start_time(pid: int) -> str | None:
+    """Tells a live process from an earlier one with the same id. None if it is dead."""
+    with suppress(OSError):
         fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
         return None if fields[0] in "ZX" else fields[19]
-    except OSError:
-        pass
     try:
-        os.kill(pid, 0)
+        with suppress(PermissionError):
+            os.kill(pid, 0)
     except ProcessLookupError:
         return None
-    except PermissionError:
-        pass
     return ""  # Alive, but /proc is absent or hides it.
 
 
@@ -61,7 +58,7 @@ class Lease:
             "host": socket.gethostname(),
             "machine": _machine(),
             "pid": os.getpid(),
-            "birth": _birth(os.getpid()),
+            "birth": _start_time(os.getpid()),
             "token": secrets.token_hex(8),
         }
         self._number = 0
@@ -95,7 +92,7 @@ class Lease:
         while True:
             last = max(self._numbers(), default=0)
             if last:
-                self._outlive(last)
+                self._wait_for_holder(last)
             if self._create(last + 1):
                 break
         for number in self._numbers():
@@ -123,18 +120,18 @@ class Lease:
         self._number = number
         return True
 
-    def _outlive(self, number: int) -> None:
+    def _wait_for_holder(self, number: int) -> None:
         """Return once the holder of a lease is known to be dead; raise if it is alive."""
         start, age, first, told = time.monotonic(), self._age(number), None, False
         while (holder := self._holder(number)) is not None:
             waited = time.monotonic() - start
             if not holder:
-                if waited > DYING:
+                if waited > GRACE:
                     return  # Its creator was killed before it could write its name.
             elif (holder.get("host"), holder.get("machine")) == (self._me["host"], self._me["machine"]):
-                if _birth(holder["pid"]) not in (holder.get("birth"), ""):
+                if _start_time(holder["pid"]) not in (holder.get("birth"), ""):
                     return
-                if waited > DYING:
+                if waited > GRACE:
                     raise self._in_use(holder)
             else:
                 first = first or holder

@@ -27,7 +27,7 @@ def _plain(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _belongs(line: bytes, last_step: int) -> bool:
+def _is_kept(line: bytes, last_step: int) -> bool:
     activity.beat()
     try:
         return line.endswith(b"\n") and json.loads(line).get("step", 0) <= last_step
@@ -36,9 +36,9 @@ def _belongs(line: bytes, last_step: int) -> bool:
 
 
 def _cut_back(path: Path, last_step: int) -> None:
-    """Drop what a killed job wrote after its last checkpoint. A file that needs no change gets none."""
+    """Drop what a killed job wrote after its last checkpoint. The file is rewritten only if it changes."""
     with open(path, "rb") as old:
-        keep = [_belongs(line, last_step) for line in old]
+        keep = [_is_kept(line, last_step) for line in old]
         if not all(keep):
             old.seek(0)
             with replacing(path) as new:

@@ -60,14 +60,9 @@ def changes(state: RunState, config: Config, digests: Mapping[str, str | None] |
 
 def refuse_changes(state: RunState, config: Config, digests: Mapping[str, str | None] | None = None) -> None:
     if lines := changes(state, config, digests):
-        raise InputError(
-            "\n".join([
-                f"{Path(config.run_dir)}: this run is at step {state.step}, and this would alter it:",
-                *lines,
-                "Undo them, or choose another run_dir (train.init starts it from this run's model).",
-            ]),
-            everywhere=True,
-        )  # fmt: skip
+        first = f"{Path(config.run_dir)}: this run is at step {state.step}, and this would alter it:"
+        fix = "Undo them, or choose another run_dir (train.init starts it from this run's model)."
+        raise InputError("\n".join([first, *lines, fix]), everywhere=True)
 
 
 def require_same_command(state: RunState, config: Config, simulated: bool) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 class RunState:
     config: dict[str, Any]
     digests: dict[str, str | None]
-    """Of the content of each source of data, by its config key."""
+    """A digest of each data source's content, by its config key."""
     frontend: dict[str, Any]
     classes: list[str]
     precision: str

@@ -99,7 +99,7 @@ def test_a_rough_run_on_3_then_4_ranks_replays_bit_for_bit(folder, voices, monke
             )
             assert weights(replay, steps) == weights(run, steps)
     assert caplog.text.count("bit for bit") == 2
-    assert "parts from" not in caplog.text
+    assert "diverges" not in caplog.text
     assert metrics(replay, "check")[-1] == metrics(run, "check")[-1]
     assert metrics(replay, "step")[-1]["bytes_saved"] == metrics(run, "step")[-1]["bytes_saved"] > 0
     page = render(read_runs([run, replay]))
@@ -127,9 +127,7 @@ def test_a_simulation_repeats_bit_for_bit_through_a_stop(folder, monkeypatch, ca
     assert_same_run(folder / "run", folder / "whole")
 
     run_here(*keys, "run_dir=other", "simulate.replay=whole", "optim.lr=0.5", "train.steps=10")
-    assert re.search(
-        "optim.lr: was null, is 0.5.*parts from the record at step [2-5]:.*differ", caplog.text, re.S
-    )
+    assert re.search("optim.lr: was null, is 0.5.*diverges at step [2-5]:.*differ", caplog.text, re.S)
 
 
 def test_one_worker_takes_the_steps_of_plain_sgd(folder):

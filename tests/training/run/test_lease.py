@@ -42,7 +42,7 @@ def holder(tmp_path):
 
 @pytest.fixture(autouse=True)
 def little_patience(monkeypatch):
-    monkeypatch.setattr(module, "DYING", 0.3)
+    monkeypatch.setattr(module, "GRACE", 0.3)
 
 
 def test_a_second_job_is_refused_until_the_first_is_killed(tmp_path, holder):
