@@ -39,18 +39,23 @@ def run_with_importance(
     trainers = everyone.size - config.sampling.scorers
     sweep = Sweep(config, task.network, task.planner, rank.loader)
     comm = everyone.split(everyone.rank >= trainers)
+    ended = None
     if everyone.rank >= trainers:
         serve(everyone, trainers, sweep, task.steps_done, rank.stop_requests)
-        return
-    log.info("Importance sampling. Ranks that only score: %d.", config.sampling.scorers)
-    scorers = Scorers(everyone, trainers, sweep.norms.layout, rank.stop_requests)
-    sampler = Sampler(task, replace(rank, comm=comm), arrays, strategy, sweep, scorers)
-    try:
-        loop(sampler)
-    except Failure as failure:
-        if failure.everywhere:  # Any other aborts the job, and the scorers with it.
+    else:
+        log.info("Importance sampling. Ranks that only score: %d.", config.sampling.scorers)
+        scorers = Scorers(everyone, trainers, sweep.norms.layout, rank.stop_requests)
+        sampler = Sampler(task, replace(rank, comm=comm), arrays, strategy, sweep, scorers)
+        try:
+            loop(sampler)
+        except Failure as failure:
+            if not failure.everywhere:
+                raise  # This aborts the job, and the scorers with it.
             sampler.dismiss_scorers()
-        raise
+            ended = failure
+    with everyone.together():  # The scorers must raise it too, or they would go on to write the model.
+        if ended:
+            raise ended
 
 
 class Sampler(Stepper):
