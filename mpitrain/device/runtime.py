@@ -1,5 +1,6 @@
 """Start TensorFlow quietly, with this rank's share of the machine."""
 
+import gc
 import importlib
 import logging
 import os
@@ -63,9 +64,12 @@ def _import_tensorflow() -> Any:
     can still be imported later."""
     eager = "keras.src.optimizers"
     sys.modules[eager] = None  # type: ignore[assignment]
+    gc.disable()  # Its objects live until the exit, so scanning them for garbage is wasted, now and later.
     try:
         return importlib.import_module("tensorflow")
     finally:
+        gc.freeze()
+        gc.enable()
         del sys.modules[eager]
 
 

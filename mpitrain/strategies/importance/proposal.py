@@ -7,7 +7,6 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from scipy.optimize import brentq
 
 from mpitrain.config.schema import SamplingConfig
 
@@ -25,6 +24,8 @@ def rates_for(scores: np.ndarray, shares: np.ndarray, config: SamplingConfig) ->
     rates, cap = u / (shares @ u), config.max_weight
     if rates.min() >= 1 / cap and rates.max() <= cap:
         return rates
+
+    from scipy.optimize import brentq  # Imported late: every rank of every run would spend a second on it.
 
     # The rates are capped, and the weights follow. Clipping the weights alone would bias the gradient.
     def capped(log_scale: float) -> np.ndarray:
