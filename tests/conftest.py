@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 
@@ -14,6 +15,18 @@ os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 for variable in "OPENBLAS_NUM_THREADS", "TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS":
     os.environ.setdefault(variable, "1")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Collection imports TensorFlow and much else, which the garbage collector need never scan."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+        gc.set_threshold(20_000)  # Tracing a network makes millions of objects.
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -12,6 +12,7 @@ from mpitrain.report.runs import read_runs
 from mpitrain.report.sections import curves
 from tests.data import sets
 from tests.launch import ROOT, python
+from tests.sharing import once
 from tests.survival.runs import metrics
 
 NETWORK = """
@@ -50,9 +51,8 @@ if world().rank == 0:
 """
 
 
-@pytest.fixture(scope="module")
-def work(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("extending")
+@once
+def work(folder):
     package = shutil.copytree(ROOT / "mpitrain", folder / "mpitrain")
     (package / "models/toynet.py").write_text("import tensorflow as tf\n" + NETWORK)
     (package / "heads/length.py").write_text("import tensorflow as tf\n" + LOSS)
@@ -65,13 +65,12 @@ def work(tmp_path_factory):
         "features": {"bins": 12},
         "model": {"name": "toynet"},
         "batch": {"size": 8, "frames": 32},
-        "loss": {"multiclass": {"weight": 1}, "dplda": {"weight": 0}, "length": {"weight": 0.5}},
+        "loss": {"multiclass": {"weight": 0.01}, "dplda": {"weight": 0}, "length": {"weight": 0.5}},
         "train": {"steps": 6, "precision": "float32"},
         "parallel": {"threads": 1},
     }
     (folder / "config.yaml").write_text(json.dumps(config))
     python("-c", COMMANDS, ranks=2, cwd=folder, env={"PYTHONPATH": str(folder)})
-    return folder
 
 
 @pytest.mark.parametrize("strategy", ["root", "sharded"])
@@ -79,8 +78,10 @@ def test_the_loss_is_trained_on_logged_and_checked(work, strategy):
     steps, checks = (metrics(work / strategy, event) for event in ("step", "check"))
     assert (len(steps), len(checks)) == (6, 1)
     for line in steps + checks:
-        assert line["loss"] == pytest.approx(line["loss_multiclass"] + 0.5 * line["loss_length"], rel=1e-5)
-    assert 0 < steps[-1]["loss_length"] < steps[0]["loss_length"]
+        assert line["loss"] == pytest.approx(
+            0.01 * line["loss_multiclass"] + 0.5 * line["loss_length"], rel=1e-5
+        )
+    assert 0 < steps[-1]["loss_length"] < 0.5 * steps[0]["loss_length"]
     assert "Training length loss" in curves.section(read_runs([work / strategy]))
 
 
@@ -92,7 +93,7 @@ def test_the_dev_loss_is_that_of_the_extracted_embeddings(work):
 
 def test_the_exported_network_gives_the_extracted_embedding(work):
     name, path = (work / "data/wav.scp").read_text().splitlines()[0].split(None, 1)
-    waveform = soundfile.read(path, dtype="float32")[0][None]
+    waveform = soundfile.read(work / "data" / path, dtype="float32")[0][None]
     (found,) = onnxruntime.InferenceSession(work / "model.onnx").run(None, {"waveform": waveform})
     vectors = np.load(work / "vectors/xvector.npz")
     assert found == pytest.approx(vectors["embeddings"][vectors["ids"] == name], abs=1e-3)

@@ -13,13 +13,13 @@ from mpitrain.cli.main import main
 from mpitrain.job import launcher
 from mpitrain.training import train
 
-SPOILT_TURNS = 4, 5, 6
+NAN_TURNS = 4, 5, 6
 SIGNAL_AFTER = 10
 
 
 def with_nan(compute):
     def patched(self, batch, *args):
-        if batch.plan.step in SPOILT_TURNS:
+        if batch.plan.step in NAN_TURNS:
             batch.payload[0][-1, 3].fill(float("nan"))
         return compute(self, batch, *args)
 

@@ -1,11 +1,15 @@
 import math
+import sys
 
 import numpy as np
 import pytest
 from pytest import approx
 
-from scripts.asynchronous import mnist, speech
+from scripts import child
 from tests.strategies.asynchronous.toy import Toy, config
+
+sys.modules["child"] = child  # A script that is run finds it in its own folder.
+from scripts.asynchronous import mnist, speech  # noqa: E402
 
 
 def patterns(count, seed):

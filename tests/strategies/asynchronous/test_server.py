@@ -119,9 +119,9 @@ def test_the_bound_holds_and_no_batch_is_used_twice(skips):
 def test_a_gradient_that_is_not_finite_changes_nothing_and_is_never_applied_again(bad):
     settings = config("fasgd", softsync=1, push_every=5, fetch_every=5)
     toy = Toy(settings, lambda job, _: [bad if job[:2] == (1, 1) else 1], order=[0, 1, 0, 1])
-    assert [job.worker for job in toy.run(1)[0].spoilt] == [1]
+    assert [job.worker for job in toy.run(1)[0].non_finite] == [1]
     assert toy.values == [0]
-    assert not toy.run(1)[0].spoilt
+    assert not toy.run(1)[0].non_finite
     assert toy.values == approx([-0.05 / (2 * 0.101) - 0.05 / 0.191])
 
 

@@ -1,9 +1,12 @@
 import json
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from tests.data.sets import stored
+from tests.sharing import once
 from tests.survival.runs import train_here
 
 CONFIG = {
@@ -19,8 +22,7 @@ CONFIG = {
 }
 
 
-@pytest.fixture(scope="session")
-def speech():
+def make_speech():
     """Features in which each of six speakers has a spread of its own in every bin."""
     random = np.random.default_rng(0)
     return {
@@ -30,22 +32,23 @@ def speech():
     }
 
 
-@pytest.fixture(scope="session")
-def new_job(speech, tmp_path_factory):
-    """Makes folders that hold a config.yaml, whose run goes to run/ there."""
-    data = {"train": str(stored(tmp_path_factory.mktemp("data"), speech)), "residency": "stream"}
-
-    def make():
-        folder = tmp_path_factory.mktemp("job")
-        (folder / "config.yaml").write_text(json.dumps(CONFIG | {"data": data}))
-        return folder
-
-    return make
+speech = pytest.fixture(make_speech, scope="session", name="speech")
 
 
-@pytest.fixture(scope="session")
-def run(new_job):
+@once
+def first_job(folder):
     """On one rank, which also scores."""
-    folder = new_job()
+    data = {"train": str(stored(folder / "data", make_speech())), "residency": "stream"}
+    (folder / "config.yaml").write_text(json.dumps(CONFIG | {"data": data}))
     train_here(folder)
-    return folder / "run"
+
+
+@pytest.fixture
+def run(first_job):
+    return first_job / "run"
+
+
+@pytest.fixture
+def new_job(first_job, tmp_path_factory):
+    """Makes folders that hold the same config.yaml, whose run goes to run/ there."""
+    return lambda: Path(shutil.copy(first_job / "config.yaml", tmp_path_factory.mktemp("job"))).parent
