@@ -27,7 +27,7 @@ lint: install
 	"$(BIN)/ruff" format --check --quiet .
 	"$(BIN)/mypy"
 
-# The tests that need no launcher and no training.
+# The tests that need no launcher, no training and no export.
 quick: install
 	"$(BIN)/pytest" --quiet --quick --numprocesses 2 --dist worksteal
 

@@ -35,7 +35,7 @@ CONFIG = {
     "batch": {"size": 16, "frames": 40, "group": 4},
     "loss": {"dplda": {"dim": 8}},
     "optim": {"name": "adamw", "lr": 0.05, "schedule": "plateau", "patience": 2, "final_lr": 1e-12},
-    "train": {"steps": 80, "check_every": 5, "checkpoint_every": 4, "precision": "float32"},
+    "train": {"check_every": 5, "checkpoint_every": 4, "precision": "float32"},
     "parallel": {"threads": 1},
 }
 ODDS = {"start-up": 1, "training": 5, "a checkpoint": 4}
@@ -160,6 +160,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path, help="a new folder, for the data and the runs")
     parser.add_argument("--kills", type=int, default=50, help="in all (default: 50)")
     parser.add_argument("--ranks", type=int, default=2, help="the most that a start takes (default: 2)")
+    parser.add_argument("--steps", type=int, default=80, help="of each run (default: 80)")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     folder, undisturbed, rng = args.folder, args.folder / "undisturbed", random.Random(args.seed)
@@ -167,7 +168,7 @@ def main() -> None:
         parser.error(f"{folder} is not empty")
 
     write_corpus(folder, speakers=12, utterances=4, test_speakers=2, test_utterances=2, seconds=(0.8, 1.2))
-    (folder / "kill.yaml").write_text(json.dumps(CONFIG))
+    (folder / "kill.yaml").write_text(json.dumps(CONFIG | {"train.steps": args.steps}))
     require_success(start(undisturbed, 1, "train.keep_checkpoints=1000"), undisturbed)
 
     kills, runs = Counter[str](), 0

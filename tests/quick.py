@@ -4,9 +4,19 @@ import sys
 
 import pytest
 
+SLOW_FILES = {
+    *("test_tuned.py", "test_order.py", "test_norms.py", "test_draw.py"),
+    *("test_kernels.py", "test_numerics.py", "test_export.py"),
+}
+"""These differentiate or export whole networks, which takes as long as training them."""
+
 
 def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="skip tests that start mpirun or Python, or train")
+
+
+def pytest_ignore_collect(collection_path, config):
+    return (config.getoption("quick") and collection_path.name in SLOW_FILES) or None
 
 
 def skip_launches(event, args):

@@ -1,6 +1,7 @@
 """Imports point one way, and the light commands load no TensorFlow."""
 
 import ast
+import functools
 from pathlib import Path
 
 from tests.launch import ROOT, python
@@ -35,14 +36,17 @@ LIGHT = "cli", "report", "scoring", "audio", "kaldi", "config", "timing", "job"
 MODULES = [path.relative_to(PACKAGE) for path in sorted(PACKAGE.rglob("*.py"))]
 
 
+@functools.cache
 def imports(module):
     """The dotted names of all that a module imports, inside functions too."""
+    names = []
     for node in ast.walk(ast.parse((PACKAGE / module).read_bytes())):
         if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
+            names += [alias.name for alias in node.names]
         elif isinstance(node, ast.ImportFrom):
             assert not node.level, f"{module}:{node.lineno}: a relative import"
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+            names += [f"{node.module}.{alias.name}" for alias in node.names]
+    return names
 
 
 def owner(module):

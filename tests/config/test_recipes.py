@@ -6,12 +6,13 @@ import kaldi_io
 import numpy as np
 import pytest
 import tensorflow as tf
-from safetensors.numpy import load_file
 
 from mpitrain.config.load import load_config
 from mpitrain.job.comm import Comm
+from mpitrain.training.result import weights_of
 from mpitrain.training.train import train
 from tests.launch import ROOT
+from tests.survival.runs import arrays
 
 SPEAKERS, IN_BATCH, FRAMES, BINS, DIM = 5994, 256, 2, 4, 6
 # WeSpeaker's first and last rate per 64 segments, its warm-up, and its margin at the first step.
@@ -65,11 +66,9 @@ def test_one_step_moves_the_weights_as_wespeakers_settings_do(recipe, tmp_path):
     settings += [f"augment.{effect}.probability=0" for effect in ("reverb", "noise", "babble")]
     settings += ["augment.speeds=[]", "optim.clip=null", "loss.dplda.weight=0", "train.final=last"]
     settings += ["optim.warmup=0", "optim.schedule_steps=1000000"]
-    weights = []
-    for steps in 0, 1:
-        train(load_config(path, [*settings, f"run_dir={tmp_path}/{steps}", f"train.steps={steps}"]), Comm())
-        stored = load_file(tmp_path / f"{steps}/model/weights.safetensors")
-        weights.append(sorted((array for array in stored.values() if array.ndim == 2), key=np.size))
+    train(load_config(path, [*settings, f"run_dir={tmp_path}/run", "train.steps=1"]), Comm())
+    stored = (weights_of(arrays(tmp_path / "run", step)).values() for step in (0, 1))
+    weights = [sorted((array for array in each if array.ndim == 2), key=np.size) for each in stored]
 
     rate = first * shipped.batch.size / 64
     for before, after, gradient in zip(*weights, plain_gradients(features, *weights[0], margin), strict=True):

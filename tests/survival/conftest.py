@@ -3,14 +3,13 @@ import json
 import pytest
 
 from mpitrain.audio.synth import write_corpus
+from tests.sharing import once
 from tests.survival.runs import CONFIG
 
 
-@pytest.fixture(scope="session")
-def voices(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("voices")
+@once
+def voices(folder):
     write_corpus(folder, speakers=12, utterances=4, test_speakers=8, test_utterances=2, seconds=(0.8, 1.2))
-    return folder
 
 
 @pytest.fixture

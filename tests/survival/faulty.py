@@ -78,7 +78,7 @@ def slow_down(seconds):
     def compile_slowly(*_):
         end = time.monotonic() + seconds
         while activity.step == 1 and time.monotonic() < end:
-            sum(range(10**6))
+            sum(range(300_000))
             time.sleep(0.05)
 
     pauses = [seconds / 8] * 8

@@ -1,6 +1,7 @@
 """A tiny run, and ways to start it and to read what it leaves."""
 
 import json
+import shutil
 import sys
 from pathlib import Path
 
@@ -45,6 +46,13 @@ def metrics(run, event=None):
 
 def steps_saved(run):
     return Checkpoints(run, 1).steps()
+
+
+def rewind(run, step, copy):
+    """Copy a finished run as it would be had it been killed after this checkpoint. That saves a start."""
+    later = [str(saved) for saved in steps_saved(run) if saved > step]
+    shutil.copytree(run, copy, ignore=shutil.ignore_patterns("done", "model", *later))
+    assert later and steps_saved(copy)[-1] == step
 
 
 def arrays(run, step):

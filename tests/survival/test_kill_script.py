@@ -11,7 +11,7 @@ SCRIPT = ROOT / "scripts/kill_test.py"
 
 
 def test_a_killed_run_passes_and_one_changed_bit_does_not(tmp_path, monkeypatch):
-    result = python(SCRIPT, tmp_path, "--kills", 1, "--ranks", 1, timeout=900)
+    result = python(SCRIPT, tmp_path, "--kills", 1, "--ranks", 1, "--steps", 32, timeout=900)
     assert "1 kills" in result.stdout and "All ended in the undisturbed run's bits" in result.stdout
 
     monkeypatch.syspath_prepend(SCRIPT.parent)

@@ -16,15 +16,25 @@ from mpitrain.training.run import checkpoints
 from mpitrain.training.run.checkpoints import Checkpoints
 from tests.launch import BIN, finish, start
 from tests.launchers import HAS_OPEN_MPI, MPICH, OPEN_MPI, needs_namespaces, the_error
-from tests.survival.runs import STEPS, arrays, assert_same_run, files, metrics, steps_saved, train, train_here
+from tests.survival.runs import (
+    STEPS,
+    arrays,
+    assert_same_run,
+    files,
+    metrics,
+    rewind,
+    steps_saved,
+    train,
+    train_here,
+)
 
 PLAIN = "batch.group=null", "optim.name=sgd", "optim.schedule=cosine", "data.dev=null", "train.steps=12"
 
 
-def test_a_run_that_suffers_everything_on_changing_ranks_ends_like_an_undisturbed_one(new_folder):
+def test_a_run_that_suffers_everything_on_changing_ranks_ends_like_an_undisturbed_one(new_folder, caplog):
     calm, folder = new_folder(), new_folder()
     run = folder / "run"
-    finish(train(calm))
+    train_here(calm)
     restores = [line["step"] for line in metrics(calm / "run", "restore")]
     assert restores and restores[0] < 30, "the run must leave a plateau, and be interrupted afterwards"
 
@@ -45,8 +55,8 @@ def test_a_run_that_suffers_everything_on_changing_ranks_ends_like_an_undisturbe
     assert steps_saved(run)[-1] == 29 and not (run / "done").exists()
 
     os.truncate(run / "checkpoints/29/arrays.safetensors", 1000)
-    last = finish(train(folder, "train.log_every=7"))
-    assert "checkpoints/29: damaged" in last.stderr
+    train_here(folder, "train.log_every=7")
+    assert "checkpoints/29: damaged" in caplog.text
     assert_same_run(run, calm / "run")
     assert [line["step"] for line in metrics(run, "step")] == list(range(1, STEPS + 1))
     log = (run / "train.log").read_text()
@@ -71,8 +81,7 @@ def test_an_augmented_sharded_run_in_bfloat16_resumes_to_the_same_bits(new_folde
     keys = *PLAIN, *parts, "augment.speeds=[0.9]", "parallel.strategy=sharded", "train.precision=bfloat16"
     calm, folder = new_folder(), new_folder()
     train_here(calm, *keys)
-    with pytest.raises(Stopped, match="at step 1,"):
-        train_here(folder, *keys, "train.time_limit=0.001")
+    rewind(calm / "run", 5, folder / "run")
     train_here(folder, *keys)
     assert_same_run(folder / "run", calm / "run")
 

@@ -17,7 +17,7 @@ from mpitrain.scoring.backend import train_backend, write_backend
 from mpitrain.scoring.origin import network_digest
 from tests.data import sets
 from tests.launch import mpitrain
-from tests.survival.runs import metrics
+from tests.survival.runs import metrics, rewind
 from tests.training.conftest import speech
 from tests.training.running import check, train
 
@@ -92,7 +92,8 @@ def test_piggyback_training_gains_what_the_other_system_knows(here):
     model = train("data.base_vectors=[base/all.ark]")
     assert model.is_piggyback and 0.5 not in (model.weights["dplda.alpha"], model.weights["dplda.beta"])
     result = check(base_vectors=["base/all.ark"])[1]
-    assert result["eer"] == metrics(here / "run", "check")[-1]["eer"] < 0.03 < check("alone")[1]["eer"]
+    with_base, alone = (metrics(here / run, "check")[-1]["eer"] for run in ("run", "alone"))
+    assert result["eer"] == with_base < 0.03 < alone
 
 
 def test_a_keras_model_trains_alike_on_one_rank_and_two(here, monkeypatch):
@@ -117,8 +118,8 @@ def test_keras_layers_with_state_and_dropout_learn_and_resume_exactly(here, monk
     monkeypatch.setattr(sys, "path", sys.path.copy())
     more = "keras.layers.BatchNormalization(momentum=0.5), keras.layers.Dropout(0.1),"
     Path("random_net.py").write_text(USER_CODE.replace("*MORE,", more))
-    settings = ["model.name=random_net:make", "optim.schedule_steps=150"]
-    whole = train(*settings, "train.steps=150", "run_dir=whole")
+    settings = ["model.name=random_net:make", "train.steps=150", "train.checkpoint_every=140"]
+    whole = train(*settings, "run_dir=whole")
     assert metrics(here / "whole", "check")[-1]["accuracy"] > 0.5
-    train(*settings, "train.steps=7")
-    assert changed(whole.weights, train(*settings, "train.steps=150").weights, "") == {False}
+    rewind(here / "whole", 140, here / "run")
+    assert changed(whole.weights, train(*settings).weights, "") == {False}

@@ -1,6 +1,5 @@
 """Whole runs: learning, the plateau schedule, the model that is kept, and bad input."""
 
-import json
 from pathlib import Path
 
 import numpy as np
@@ -11,12 +10,13 @@ from mpitrain.errors import InputError
 from mpitrain.training import dev_check
 from tests.data import sets
 from tests.launch import ROOT, mpitrain
-from tests.survival.runs import arrays, bits, metrics
+from tests.scoring.samples import command_json
+from tests.survival.runs import arrays, bits, metrics, rewind
 from tests.training.conftest import speech
 from tests.training.running import check, train
 
 
-def test_two_ranks_learn_and_check_repeats_their_last_dev_result(here):
+def test_two_ranks_learn_and_check_repeats_their_last_dev_result(here, capsys):
     settings = ["train.steps=300", "train.check_every=150", "batch.frames=[30,31]"]
     settings += ["loss.multiclass.weight=0.9", "loss.dplda.weight=0.1", "data.train=more"]
     sets.stored(Path("more"), speech(range(12), range(8, 40)))
@@ -27,7 +27,7 @@ def test_two_ranks_learn_and_check_repeats_their_last_dev_result(here):
     assert steps[0]["loss"] == pytest.approx(0.9 * steps[0]["loss_multiclass"] + 0.1 * steps[0]["loss_dplda"])
     assert checks[-1]["accuracy"] > 0.5 and checks[-1]["eer"] < 0.2
     assert "norm_sync" in log and "tensorflow" not in log.lower()
-    printed = json.loads(mpitrain("check", "run", "--json").stdout)
+    printed = command_json(capsys, "check", "run")
     for key in "loss", "loss_dplda", "loss_multiclass", "accuracy", "eer":
         assert printed[key] == checks[-1][key]
 
@@ -83,9 +83,10 @@ def test_a_finished_run_averages_the_checkpoints_that_it_kept_or_refuses(here, c
 
 
 def test_a_checkpoint_passes_between_the_strategies(here):
-    settings = ["optim.name=adamw", "optim.lr=0.001", "optim.schedule_steps=6"]
-    expected = train(*settings, "train.steps=6", "run_dir=whole").weights
-    for steps, strategy in (2, "sharded"), (4, "root"), (6, "sharded"):
+    settings = ["optim.name=adamw", "optim.lr=0.001", "optim.schedule_steps=6", "data.dev=null"]
+    expected = train(*settings, "train.steps=6", "train.checkpoint_every=2", "run_dir=whole").weights
+    rewind(here / "whole", 2, here / "run")
+    for steps, strategy in (4, "sharded"), (6, "root"):
         found = train(*settings, f"train.steps={steps}", f"parallel.strategy={strategy}").weights
     np.testing.assert_allclose(found["frames.2.kernel"], expected["frames.2.kernel"], atol=1e-5)
 

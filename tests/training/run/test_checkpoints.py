@@ -126,13 +126,31 @@ def test_a_full_disk_leaves_the_earlier_checkpoints_whole(tmp_path, monkeypatch)
     assert_same(store.latest(), at(1))
 
 
-def test_files_are_synced_before_the_rename_and_the_rename_before_pruning(tmp_path, monkeypatch):
-    store, calls, rename = filled(tmp_path, 1, keep=1), [], os.rename
-    monkeypatch.setattr(os, "fsync", lambda fd: calls.append(Path(os.readlink(f"/proc/self/fd/{fd}")).name))
-    monkeypatch.setattr(os, "rename", lambda a, b: (calls.append(f"move {Path(a).name}"), rename(a, b)))
+def test_a_power_cut_at_any_moment_of_a_save_leaves_a_whole_checkpoint(tmp_path, monkeypatch):
+    """Only what was synced survives: a file's content, or a folder's list of names."""
+    store, synced, rename = filled(tmp_path, 1, keep=1), {}, os.rename
+
+    def sync(descriptor):
+        path = Path(f"/proc/self/fd/{descriptor}")
+        synced[path.stat().st_ino] = state_of(path)
+
+    def state_of(path):
+        return sorted(os.listdir(path)) if path.is_dir() else path.read_bytes()
+
+    def is_durable(folder):
+        return all(synced.get(path.stat().st_ino) == state_of(path) for path in (folder, *folder.iterdir()))
+
+    def checked_rename(source, target):
+        if Path(target).name == "2":
+            assert is_durable(Path(source))
+        if Path(source).name == "1":
+            assert is_durable(store.folder / "2") and "2" in synced[store.folder.stat().st_ino]
+        rename(source, target)
+
+    monkeypatch.setattr(os, "fsync", sync)
+    monkeypatch.setattr(os, "rename", checked_rename)
     store.save(at(2))
-    assert calls[:5] == ["arrays.safetensors", "state.json", ".2.partial", "move .2.partial", "checkpoints"]
-    assert calls[-1] == "move 1"
+    assert os.listdir(store.folder) == ["2"] and is_durable(store.folder / "2")
 
 
 class Killed(BaseException):
