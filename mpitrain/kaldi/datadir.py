@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -31,6 +31,7 @@ TABLES = (
 
 _QUOTED_ID = re.compile(r'"[^"]*"\s')
 
+Column = TypeVar("Column", Locations, np.ndarray, list)
 Segment = tuple[str, float, float | None, int | None]
 """Recording, start, end and channel."""
 
@@ -76,9 +77,10 @@ class DataDir:
 
         self.ids: list[str] = []
         self.speakers = self._read_listing()
-        self.feats = self._read_locations("feats.scp", extras=False)
-        self.vad = self._read_locations("vad.scp", extras=True)
-        self.num_frames = self._read_num_frames()
+        locate, count = LocationParser(folder, allow_commands), len(self.ids)
+        self.feats = self._fill("feats.scp", Locations.empty(count), locate, extras=False)
+        self.vad = self._fill("vad.scp", Locations.empty(count), locate, extras=True)
+        self.num_frames = self._fill("utt2num_frames", np.zeros(count, np.int32), _parse_count, extras=True)
         """int32, as utt2num_frames states them."""
         self.originals = self._read_labels("utt2uniq")
         """The original of each augmented copy; its own id if utt2uniq does not list it."""
@@ -187,25 +189,15 @@ class DataDir:
                     self._note(self._listing, self._lines[self._listing][i], _absent(ids[i], extra or table))
         self._lines[table] = lines
 
-    def _fill(self, table: str, column: Any, parse: Callable[[str], object], *, extras: bool) -> None:
+    def _fill(self, table: str, column: Column, parse: Callable[[str], Any], extras: bool) -> Column | None:
+        """Parse the table's entries into `column`. None if there is no such table."""
+        if table not in self._names:
+            return None
         for i, number, text in self._rows(table, gaps=False, extras=extras):
             try:
                 column[i] = parse(text)
             except InputError as error:
                 self._note(table, number, error, i)
-
-    def _read_locations(self, table: str, *, extras: bool) -> Locations | None:
-        if table not in self._names:
-            return None
-        column = Locations.empty(len(self))
-        self._fill(table, column, LocationParser(self.path, self._allow_commands), extras=extras)
-        return column
-
-    def _read_num_frames(self) -> np.ndarray | None:
-        if "utt2num_frames" not in self._names:
-            return None
-        column = np.zeros(len(self), np.int32)
-        self._fill("utt2num_frames", column, _parse_count, extras=True)
         return column
 
     def _read_labels(self, table: str) -> list[str] | None:
