@@ -94,7 +94,8 @@ def record(folder: Path, root: Any, batch: Any) -> None:
     parts, vectors = [root.state.network.part, root.state.heads.part], []
     for name, part in zip(("network", "heads"), parts, strict=True):
         vectors.append(recording.variable(name, part.values))
-        for index, variable in enumerate([part.scale, part.decay, part.trained, *part.moments]):
+        recording.variable(f"{name}.trained", part.trained)
+        for index, variable in enumerate([part.scale, part.decay, *part.moments]):
             recording.variable(f"{name}.optimiser.{index}", variable)
     state, rows = set(recording.start), range(len(batch.plan))
     payload = recording.given("payload", batch.payload)

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.linalg import norm
 
 WARM_UP = 3
 TOLERANCES = {"losses": 2e-3, "network": 2e-2, "heads": 2e-2}
@@ -69,8 +70,12 @@ def check(folder: Path) -> dict[str, float]:
     step, expected = Step(folder), np.load(folder / "expected.npz")
     errors = {"losses": np.abs(step() / expected["outcome"] - 1).max()}
     for name in "network", "heads":
-        change = (np.asarray(step.state[name]) - step.start[name])[:: int(expected["stride"])]
-        errors[name] = np.linalg.norm(change - expected[name]) / np.linalg.norm(expected[name])
+        change, by_row = np.asarray(step.state[name]) - step.start[name], step.start[f"{name}.trained"]
+        sample, right = slice(None, None, int(expected["stride"])), expected[name]
+        trained = np.repeat(by_row > 0, len(change) // len(by_row))[sample]
+        # Apart, because the running statistics move much further, and would hide a wrong gradient.
+        kinds = [kind for kind in (trained, ~trained) if kind.any()]
+        errors[name] = np.max([norm((change[sample] - right)[kind]) / norm(right[kind]) for kind in kinds])
     return errors
 
 
