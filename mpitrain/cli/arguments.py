@@ -2,10 +2,13 @@
 
 import argparse
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import fields
 from pathlib import Path
 from typing import TypeVar
+
+from mpitrain.errors import Failure
 
 Options = TypeVar("Options")
 
@@ -13,6 +16,16 @@ Options = TypeVar("Options")
 def as_options(kind: Callable[..., Options], args: argparse.Namespace) -> Options:
     """A dataclass whose fields are named like arguments."""
     return kind(**{field.name: getattr(args, field.name) for field in fields(kind)})  # type: ignore[arg-type]
+
+
+@contextmanager
+def needs_report_extra(what: str) -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if (error.name or "").partition(".")[0] not in ("matplotlib", "sklearn"):
+            raise
+        raise Failure(f"{what} needs its extra. Run `pip install matplotlib scikit-learn`.") from None
 
 
 def probability(text: str) -> float:

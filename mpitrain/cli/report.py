@@ -3,7 +3,7 @@ import logging
 import re
 from pathlib import Path
 
-from mpitrain.errors import Failure
+from mpitrain.cli.arguments import needs_report_extra
 from mpitrain.files import write_atomically
 from mpitrain.output import begins, claim_file
 
@@ -21,12 +21,8 @@ def run(args: argparse.Namespace) -> None:
     from mpitrain.report.runs import read_runs
 
     runs = read_runs(args.runs)
-    try:
+    with needs_report_extra("the report"):
         from mpitrain.report.page import SIGNATURE, render
-    except ModuleNotFoundError as error:
-        if (error.name or "").partition(".")[0] not in ("matplotlib", "sklearn"):
-            raise
-        raise Failure("the report needs its extra. Run `pip install matplotlib scikit-learn`.") from None
     out = claim_file(args.out, "a report", begins(re.escape(SIGNATURE)), args.runs)
     write_atomically(out, render(runs))
     log.info("Wrote %s.", args.out)

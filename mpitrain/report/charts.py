@@ -5,7 +5,8 @@ Legends and captions are HTML, so that no name from the data passes through matp
 
 import io
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import matplotlib
 from matplotlib.axes import Axes
@@ -35,13 +36,19 @@ _SETTINGS = {
 }
 
 
-def chart(draw: Callable[[Axes], None], height: float = 2.5) -> Html:
-    """Call `draw` on new axes. The user's own matplotlibrc has no say."""
-    svg = io.StringIO()
+@contextmanager
+def drawing(width: float, height: float) -> Iterator[Figure]:
+    """A new figure. The user's own matplotlibrc has no say."""
     with matplotlib.rc_context():
         matplotlib.rcdefaults()
         matplotlib.rcParams.update(_SETTINGS)  # type: ignore[arg-type]
-        figure = Figure(figsize=(4.0, height), layout="constrained")
+        yield Figure(figsize=(width, height), layout="constrained")
+
+
+def chart(draw: Callable[[Axes], None], height: float = 2.5) -> Html:
+    """Call `draw` on new axes."""
+    svg = io.StringIO()
+    with drawing(4.0, height) as figure:
         draw(figure.add_subplot())
         figure.savefig(svg, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
     text = svg.getvalue()

@@ -13,53 +13,97 @@ log = logging.getLogger(__name__)
 
 FEWEST_SPEAKERS = 5
 LONG_LIST = 100_000
+LEVEL = 0.95
+RELIABLE_ERRORS = 30
+"""So many independent errors give their rate to within 30%, nine times in ten."""
+
+
+class _Measure:
+    """One system's metrics, with each trial weighted by how often its speakers were drawn."""
+
+    def __init__(
+        self, scores: np.ndarray, targets: np.ndarray, costs: Sequence[Cost], speakers: np.ndarray | None
+    ) -> None:
+        classes = [np.flatnonzero(members) for members in (targets, ~targets)]
+        classes = [rows[np.argsort(scores[rows])] for rows in classes]
+        self.sorted = scores[classes[0]], scores[classes[1]]
+        self._ranking = Ranking(*self.sorted, costs)
+        self.plain = self._ranking.measure(np.ones(len(classes[0])), np.ones(len(classes[1])))
+        sides = () if speakers is None else (speakers[0, classes[0]], *speakers[:, classes[1]])
+        self._speakers = [np.ascontiguousarray(side, np.intp) for side in sides]
+
+    def __call__(self, copies: np.ndarray) -> np.ndarray | None:
+        """A trial counts once for each way to form it from the drawn speakers. None if a class is empty."""
+        target_weights, nontarget_weights, second = map(copies.take, self._speakers)
+        nontarget_weights *= second
+        activity.beat()
+        if target_weights.any() and nontarget_weights.any():
+            return self._ranking.measure(target_weights, nontarget_weights)
+        return None
+
+
+def _bootstrap(measures: Sequence[_Measure], speakers: np.ndarray | None) -> np.ndarray | None:
+    """[resamples, systems, metrics], from drawing speakers with replacement, once for all systems."""
+    if speakers is None or (count := int(speakers.max()) + 1) < FEWEST_SPEAKERS:
+        return None
+    random, resamples = np.random.default_rng(0), 1000 if speakers.shape[1] <= LONG_LIST else 200
+    draws: list[list[Any]] = []
+    while len(draws) < resamples:
+        copies = np.bincount(random.integers(count, size=count), minlength=count).astype(np.float64)
+        if (draw := [measure(copies) for measure in measures])[0] is not None:
+            draws.append(draw)
+    return np.array(draws)
+
+
+def _intervals(
+    draws: np.ndarray, costs: Sequence[Cost], speakers: np.ndarray, level: float
+) -> dict[str, Any]:
+    bounds = _named(np.quantile(draws, [(1 - level) / 2, (1 + level) / 2], axis=0).T.tolist(), costs)
+    return bounds | {"level": level, "speakers": int(speakers.max()) + 1, "resamples": len(draws)}
 
 
 def evaluate(
     scores: np.ndarray, targets: np.ndarray, costs: Sequence[Cost], speakers: np.ndarray | None = None
 ) -> dict[str, Any]:
     """The object that `--json` prints. `speakers` [2, trials] numbers the speakers of both sides."""
-    classes = [np.flatnonzero(members) for members in (targets, ~targets)]
-    classes = [rows[np.argsort(scores[rows])] for rows in classes]
+    measure = _Measure(scores, targets, costs, speakers)
+    same, others = measure.sorted
     # The convex hull gives reversed scores an EER of 50%, as if they were those of an untrained model.
-    wins = np.searchsorted(scores[classes[1]], scores[classes[0]], "right").mean() / len(classes[1])
+    wins = np.searchsorted(others, same, "right").mean() / len(others)
     if wins < 0.4:
         log.warning(
             "targets score lower than nontargets in %.0f%% of comparisons. If these scores are distances, "
             "negate them; otherwise check the labels.",
             100 * (1 - wins),
         )
-    ranking = Ranking(scores[classes[0]], scores[classes[1]], costs)
-    result = _named(ranking.measure(np.ones(len(classes[0])), np.ones(len(classes[1]))).tolist(), costs)
-    result |= {"targets": len(classes[0]), "nontargets": len(classes[1]), "intervals": None}
-    if speakers is None:
-        return result
-    count = int(speakers.max()) + 1
-    if count < FEWEST_SPEAKERS:
-        log.info("No confidence intervals: the trials have only %d speakers.", count)
-        return result
-    resamples = 1000 if len(scores) <= LONG_LIST else 200
-    draws = _bootstrap(ranking, speakers[0, classes[0]], speakers[:, classes[1]], count, resamples)
-    bounds = _named(np.quantile(draws, [0.025, 0.975], axis=0).T.tolist(), costs)
-    result["intervals"] = bounds | {"level": 0.95, "speakers": count, "resamples": resamples}
+    result = _named(measure.plain.tolist(), costs)
+    result |= {"targets": len(same), "nontargets": len(others), "intervals": None}
+    if speakers is not None:
+        if (draws := _bootstrap([measure], speakers)) is None:
+            log.info("No confidence intervals: the trials have only %d speakers.", speakers.max() + 1)
+        else:
+            result["intervals"] = _intervals(draws[:, 0], costs, speakers, LEVEL)
     return result
 
 
-def _bootstrap(
-    ranking: Ranking, target_speakers: np.ndarray, nontarget_pairs: np.ndarray, count: int, resamples: int
-) -> np.ndarray:
-    """Draw speakers with replacement. A trial counts once for each way to form it from the drawn ones."""
-    random = np.random.default_rng(0)
-    own, first, second = (np.ascontiguousarray(s, np.intp) for s in (target_speakers, *nontarget_pairs))
-    draws: list[np.ndarray] = []
-    while len(draws) < resamples:
-        copies = np.bincount(random.integers(count, size=count), minlength=count).astype(np.float64)
-        target_weights, nontarget_weights = copies.take(own), copies.take(first)
-        nontarget_weights *= copies.take(second)
-        if target_weights.any() and nontarget_weights.any():
-            draws.append(ranking.measure(target_weights, nontarget_weights))
-        activity.beat()
-    return np.array(draws)
+def compare(
+    systems: Sequence[np.ndarray],
+    baseline: np.ndarray,
+    targets: np.ndarray,
+    costs: Sequence[Cost],
+    speakers: np.ndarray | None,
+    level: float = LEVEL,
+) -> list[dict[str, Any]]:
+    """Each system's metrics less the baseline's, with paired intervals."""
+    measures = [_Measure(scores, targets, costs, speakers) for scores in (*systems, baseline)]
+    results = [
+        _named((own.plain - measures[-1].plain).tolist(), costs) | {"intervals": None}
+        for own in measures[:-1]
+    ]
+    if speakers is not None and (draws := _bootstrap(measures, speakers)) is not None:
+        for number, result in enumerate(results):
+            result["intervals"] = _intervals(draws[:, number] - draws[:, -1], costs, speakers, level)
+    return results
 
 
 def _named(values: list[Any], costs: Sequence[Cost]) -> dict[str, Any]:
@@ -78,22 +122,27 @@ def _named(values: list[Any], costs: Sequence[Cost]) -> dict[str, Any]:
     }
 
 
-def format_metrics(result: dict[str, Any]) -> str:
-    """The table that is printed without `--json`."""
+def metric_lines(result: dict[str, Any], sign: str = "") -> list[str]:
+    """`sign` is "+" for differences."""
     bounds = result["intervals"]
 
     def line(label: str, key: str, style: str = ".4f", cost: int | None = None) -> str:
         def pick(values: dict[str, Any]) -> Any:
             return values[key] if cost is None else values["costs"][cost][key]
 
-        interval = "   {:{style}} to {:{style}}".format(*pick(bounds), style=style) if bounds else ""
-        return f"{label:<20}{pick(result):>8{style}}{interval}"
+        interval = "   {:{style}} to {:{style}}".format(*pick(bounds), style=sign + style) if bounds else ""
+        return f"{label:<20}{pick(result):>{sign}8{style}}{interval}"
 
     lines = [line("EER", "eer", ".2%")]
     for number, cost in enumerate(result["costs"]):
         for label, key in ("minDCF", "min_dcf"), ("actDCF", "act_dcf"):
             lines.append(line(f"{label} (p={cost['p_target']:g})", key, cost=number))
-    lines += [line("Cllr", "cllr"), line("minCllr", "min_cllr")]
+    return [*lines, line("Cllr", "cllr"), line("minCllr", "min_cllr")]
+
+
+def format_metrics(result: dict[str, Any]) -> str:
+    """The table that is printed without `--json`."""
+    lines, bounds = metric_lines(result), result["intervals"]
     summary = f"{result['targets']:,} target and {result['nontargets']:,} nontarget trials"
     if bounds:
         summary += f"; {bounds['level']:.0%} intervals from resampling {bounds['speakers']:,} speakers"

@@ -14,13 +14,13 @@ from mpitrain.cli import report
 from mpitrain.config.schema import Config
 from mpitrain.config.show import dump_config
 from mpitrain.errors import Failure, InputError
+from mpitrain.report.det import det_points
 from mpitrain.report.page import render
 from mpitrain.report.runs import Series, read_runs
 from mpitrain.report.sections import settings, summary
 from mpitrain.report.sections.curves import in_bins
 from mpitrain.report.sections.embeddings import choose_rows, flatten
 from mpitrain.report.sections.stages import pieces
-from mpitrain.report.sections.verification import det_points
 from mpitrain.scoring.embeddings import Embeddings
 from mpitrain.scoring.evaluation import evaluate
 from mpitrain.scoring.metrics import Cost
@@ -173,6 +173,13 @@ def test_different_lists_of_one_name_are_kept_and_plotted_apart(tmp_path):
         keep(folder, trials=trials)
     plots = [{(e.source.trials, e.data) for e in run.evaluations} for run in read_runs([first, second])]
     assert plots == [{("easy", "<s>set-1.2"), ("hard", "<s>set-1.2-2")}, {("hard", "<s>set-1.2 (list 2)")}]
+
+
+def test_the_summary_has_the_test_eer_and_the_keys_that_differ(tmp_path):
+    runs = read_runs([make_run(tmp_path / "a", evaluated=True), make_run(tmp_path / "b", lr=0.25)])
+    texts = Page(summary.section(runs)).texts
+    assert {"test EER", "<s>set-1.2", "cosine-asnorm", "12.50%"} <= {*texts}
+    assert texts[texts.index("the runs differ in") + 1 :] == ["a", "b", "optim.lr", "0.1", "0.25"]
 
 
 def test_bad_arguments_and_a_missing_extra_are_explained(tmp_path, monkeypatch):

@@ -10,16 +10,16 @@ from mpitrain.report.markup import Html, join, note, table, tag
 from mpitrain.report.runs import Run
 
 
-def _values(config: Config) -> dict[str, str]:
+def config_values(config: Config) -> dict[str, str]:
     keys = (key for key, field in all_keys().items() if not section_of(field))
     return {key: format_value(attrgetter(key)(config)) for key in keys}
 
 
 def section(runs: list[Run]) -> Html | None:
-    configs = [(run, _values(run.config)) for run in runs if run.config]
+    configs = [(run, config_values(run.config)) for run in runs if run.config]
     if not configs:
         return None
-    defaults = _values(load_template(None))
+    defaults = config_values(load_template(None))
     (first_run, first), several = configs[0], len(configs) > 1
     baseline = first if several else defaults
 
