@@ -42,6 +42,7 @@ bench: install .venv-peer/installed
 	"$(BIN)/python" scripts/bench/index.py
 	"$(BIN)/python" scripts/bench/drawing.py
 	"$(BIN)/python" scripts/bench/scoring.py
+	"$(BIN)/python" scripts/bench/gallery.py
 	$(if $(DATA),"$(BIN)/python" scripts/bench/extraction.py "$(DATA)")
 
 bench-gpu: install .venv-peer/installed

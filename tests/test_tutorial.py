@@ -12,9 +12,11 @@ import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from mpitrain.audio.voices import RATE, Voice
+from mpitrain.cli.main import parse
+from mpitrain.scoring.adaptation import pairing, scorers
 from scripts import project_scaling
 from tests import launch
-from tests.inference.stored import assert_close
+from tests.inference.stored import assert_close, make_model
 from tests.scoring.samples import command, command_json
 
 STEPS = 60
@@ -22,7 +24,13 @@ STAGES = {"batch", "sync", "embed", "gather", "loss", "scatter", "backward", "re
 
 
 def record(named):
-    """The files that the page names, and more, for 30 speakers."""
+    """The files that the page names, and more, for 30 speakers in `recordings`."""
+    for path in (path for path in named if path.parts[0] != "recordings"):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        # Lena's two files are equal, since a random network could not match them otherwise.
+        random = np.random.default_rng(101 if "lena" in str(path) else 102)
+        soundfile.write(path, Voice.draw(random).speak(random, 2.0), RATE)
+    named = [path for path in named if path.parts[0] == "recordings"]
     speakers = [*dict.fromkeys(path.parts[1] for path in named), *(f"voice {n}" for n in range(28))]
     for number, speaker in enumerate(speakers):
         random = np.random.default_rng(number)
@@ -46,7 +54,9 @@ def follow(page):
             exec(block, variables)
         else:
             for program, *words in map(shlex.split, block.replace("\\\n", "").splitlines()):
-                if program == "mpitrain":
+                if words[0] == "import":  # A random network stands in for the download.
+                    make_model(parse(words).out, normalise="global")
+                elif program == "mpitrain":
                     command(*words)
                 else:
                     launch.finish(launch.start(program, *words))
@@ -55,7 +65,11 @@ def follow(page):
 
 def test_the_tutorial_leads_to_a_calibrated_exported_model(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(pairing, "NONTARGETS", 3000)
+    monkeypatch.setattr(scorers, "MOST_BLOCKS", 1)
     variables = follow((launch.ROOT / "docs/tutorial.md").read_text())
+    said = capsys.readouterr().out
+    assert re.search(r"(?s)\nsame speaker.*\ndifferent speakers.*\ncalls/lena.wav: [a-z ]+\(lena ", said)
     assert_close(variables["embeddings"][0], variables["anna"], 1e-3)
     assert np.isfinite(variables["score"])
 

@@ -15,5 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from mpitrain.inference.export import export_model
 
-    difference = export_model(args.model, args.out, args.allow_code)
-    log.info("Wrote %s. Its embeddings are within %.1e of the original's.", args.out, difference)
+    written, difference = export_model(args.model, args.out, args.allow_code)
+    log.info(
+        "Wrote %s. The outputs are within %.1e of the original's.", ", ".join(map(str, written)), difference
+    )

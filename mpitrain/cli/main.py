@@ -33,14 +33,18 @@ COMMANDS = {
     "score": "score a trial list",
     "calibrate": "train calibration, or fusion of several score files",
     "metrics": "EER and detection costs of a score file",
-    "verify": "compare two audio files",
     "import": "make a model folder from another toolkit's checkpoint",
+    "adapt": "fit scoring and calibration to labelled speakers, for decisions",
+    "verify": "compare two audio files: the same speaker or not",
+    "enrol": "store the speakers of a data directory in a gallery",
+    "identify": "name the speaker of each audio file from a gallery, or none",
+    "gallery": "list or remove the speakers of a gallery",
     "export": "write a model as ONNX or SavedModel, front end included",
     "report": "compare runs on one HTML page",
     "measure": "loss and gradient norm of each utterance, and the likeliest wrong labels",
     "doctor": "check the installation and measure the links between ranks",
 }
-RUN_ON_RANKS = {"train", "check", "features", "extract", "eval", "measure", "doctor"}
+RUN_ON_RANKS = {"train", "check", "features", "extract", "eval", "adapt", "enrol", "measure", "doctor"}
 
 
 def parse(argv: list[str]) -> argparse.Namespace:

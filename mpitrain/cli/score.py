@@ -4,7 +4,7 @@ from pathlib import Path
 
 from mpitrain.cli.arguments import as_options
 from mpitrain.cli.scoring_options import add_system_options
-from mpitrain.scoring.embeddings import read_embeddings
+from mpitrain.scoring.embeddings import read_embeddings, with_seconds
 from mpitrain.scoring.system import SystemOptions
 from mpitrain.scoring.trials import claim_scores, read_trials, write_scores
 
@@ -32,5 +32,8 @@ def run(args: argparse.Namespace) -> None:
     system = options.load(weights, method, args.embeddings)
     trials = read_trials(args.trials)
     embeddings = read_embeddings(args.embeddings, allow_commands=args.allow_commands)
+    if system.method.adapted:
+        embeddings = with_seconds(embeddings, args.embeddings)
     write_scores(out, trials, system.score(trials, embeddings), system.origin)
-    log.info("Scored %s trials by %s: %s", f"{len(trials):,}", system.method.name, args.scores)
+    name = system.method.name + (", adapted and calibrated" if system.method.adapted else "")
+    log.info("Scored %s trials by %s: %s", f"{len(trials):,}", name, args.scores)

@@ -1,4 +1,4 @@
-"""The options that `score`, `eval` and `metrics` share."""
+"""The options that the commands that score or decide share."""
 
 import argparse
 import json
@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from mpitrain.cli.arguments import add_allow_commands, add_json, positive, probability
+from mpitrain.scoring.decisions import DEFAULT_PRIOR
 from mpitrain.scoring.evaluation import format_metrics
 from mpitrain.scoring.metrics import Cost
 from mpitrain.scoring.system import DEFAULT_TOP, METHODS
@@ -18,6 +19,14 @@ def add_method_options(parser: argparse.ArgumentParser) -> None:
     add("--method", choices=METHODS, help="default: plda with --backend, else the model's, else cosine")
     add("--backend", type=Path, metavar="DIR", help="from `mpitrain backend` or Kaldi; or a plda file")
     add("--calibration", type=Path, metavar="FILE", help="from `mpitrain calibrate`")
+
+
+def add_rule_options(parser: argparse.ArgumentParser, target: str, nontargets: str) -> None:
+    """The fields of a `Rule`."""
+    either = parser.add_mutually_exclusive_group().add_argument
+    either("--p-target", type=probability, metavar="P", help=f"the prior {target} (default {DEFAULT_PRIOR})")
+    either("--false-accept", type=probability, metavar="RATE", help=f"accept this share of {nontargets}")
+    either("--threshold", type=float, metavar="T", help="accept a score of at least T")
 
 
 def add_system_options(parser: argparse.ArgumentParser) -> None:

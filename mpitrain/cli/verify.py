@@ -1,26 +1,33 @@
 import argparse
 import json
+from dataclasses import asdict
 from pathlib import Path
 
-from mpitrain.cli.arguments import add_json, add_model
-from mpitrain.cli.scoring_options import add_method_options
+from mpitrain.cli.arguments import add_json, add_model, as_options
+from mpitrain.cli.scoring_options import add_method_options, add_rule_options
+from mpitrain.scoring.decisions import Rule
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
     parser.add_argument("a", type=Path, metavar="A", help="an audio file")
     parser.add_argument("b", type=Path, metavar="B", help="another audio file")
+    add_rule_options(parser, "that the speaker is the same", "pairs of different speakers")
     add_method_options(parser)
     add_json(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    from mpitrain.inference.model import verify
+    from mpitrain.inference.deciding import ModelOptions, verify
 
-    score, method = verify(
-        args.model, args.a, args.b, args.method, args.backend, args.calibration, args.allow_code
-    )
+    rule = as_options(Rule, args)
+    result = verify(as_options(ModelOptions, args), args.a, args.b, rule)
     if args.json:
-        print(json.dumps({"score": score, "method": method, "calibrated": bool(args.calibration)}))
-    else:
-        print(f"{score:.4f} ({method}{', calibrated' if args.calibration else ''})")
+        print(json.dumps(asdict(result)))
+        return
+    print(f"{result.score:.4f} ({result.method}{', calibrated' if result.calibrated else ''})")
+    if result.decision:
+        speakers = "same speaker" if result else "different speakers"
+        print(f"{speakers} (threshold {result.threshold:.4f}, {rule})")
+    if result.note:
+        print(result.note)

@@ -64,7 +64,8 @@ def evaluate_model(
         _refuse_failures(corpus, embedded.failed)
         with comm.together(), activity.long_job():
             if comm.rank == 0:
-                embeddings = Embeddings(str(job.data), [data.ids[i] for i in needed], embedded.vectors)
+                ids = [data.ids[i] for i in needed]
+                embeddings = Embeddings(str(job.data), ids, embedded.vectors, embedded.seconds)
                 scores, method = system.score(trials, embeddings), system.method.name
                 result = evaluate(scores, targets, costs, speakers) | {"method": method}
                 if score_file:

@@ -8,13 +8,15 @@ import logging
 import shutil
 import zipfile
 from collections.abc import Iterator
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from mpitrain import __version__
+from mpitrain.data.tools.prepare import list_audio
 from mpitrain.data.tsv import as_tsv
 from mpitrain.errors import Failure, InputError
 from mpitrain.files import publish, replacing, scratch_folder, write_atomically
@@ -84,7 +86,11 @@ def extract(job: EmbeddingJob, request: Request, comm: Comm) -> None:
         stored = read_model(job.model, job.allow_code)
         windows = request.windows(stored.frontend.frame_shift)
         output = request.claim(job.model, job.data) if comm.rank == 0 else None
-    with job.start(stored, comm, request.out_dir) as (embedder, corpus):
+    with (
+        _as_data_dir(job.data, request.out_dir, comm) as data,
+        replace(job, data=data).start(stored, comm, request.out_dir) as (embedder, corpus),
+    ):
+        corpus.path = job.data
         with comm.together():
             window_names = _WindowNames(corpus) if windows and output else None
         parts = request.out_dir / PARTS / comm.share(_fingerprint(stored, corpus, windows))
@@ -99,6 +105,18 @@ def extract(job: EmbeddingJob, request: Request, comm: Comm) -> None:
                 if skipped:
                     message = "%d utterances have no embedding, and are listed in %s. %r: %s"
                     log.warning(message, len(skipped), output.folder / SKIPPED, *next(iter(skipped.items())))
+
+
+@contextmanager
+def _as_data_dir(data: Path, out_dir: Path, comm: Comm) -> Iterator[Path]:
+    """A folder of audio gets a wav.scp in a scratch folder, which all ranks see. Collective."""
+    with ExitStack() as stack:
+        with comm.together():
+            has_tables = is_data_dir(data) or (data / "utt2spk").exists()
+            if comm.rank == 0 and data.is_dir() and not has_tables and (files := list_audio(data)):
+                data = stack.enter_context(scratch_folder(out_dir))
+                write_table(data / "wav.scp", files.items())
+        yield Path(comm.share(str(data)))
 
 
 def _embed_parts(
@@ -119,7 +137,7 @@ def _embed_parts(
         log.info("Going on from an earlier job, which finished %d of %d parts.", finished, len(shards))
     for shard in own_shards(corpus, shards, wanted, comm):
         parts.mkdir(parents=True, exist_ok=True)
-        _save(paths[shard], embed_shard(embedder, corpus, shards[shard], windows))
+        _save(paths[shard], embed_shard(embedder, corpus, shards[shard], windows.spans if windows else None))
     comm.barrier()
     return paths
 
@@ -134,14 +152,16 @@ def _fingerprint(stored: StoredModel, corpus: Corpus, windows: Windows | None) -
 
 def _save(path: Path, part: Embedded) -> None:
     with replacing(path) as file:
-        np.savez(file, spans=part.spans, vectors=part.vectors, failed=json.dumps(list(part.failed.items())))
+        failed = json.dumps(list(part.failed.items()))
+        np.savez(file, spans=part.spans, vectors=part.vectors, seconds=part.seconds, failed=failed)
 
 
 def _load(path: Path) -> Embedded | None:
     activity.beat()
     try:
         with np.load(path) as file:
-            return Embedded(file["spans"], file["vectors"], dict(json.loads(file["failed"].item())))
+            failed = dict(json.loads(file["failed"].item()))
+            return Embedded(file["spans"], file["vectors"], file["seconds"], failed)
     except (OSError, EOFError, KeyError, ValueError, zipfile.BadZipFile):
         return None
 
@@ -201,8 +221,9 @@ def _join(
     failed: dict[int, str] = {}
     speakers = corpus.speakers if request.speaker_means else []
     sums, counts = np.zeros((len(speakers), dim)), np.zeros(len(speakers), np.int64)
+    seconds = np.zeros(len(speakers))
 
-    def entries() -> Iterator[tuple[str, np.ndarray]]:
+    def entries() -> Iterator[tuple[str, np.ndarray, float]]:
         for path in paths:
             if (part := _load(path)) is None:
                 raise Failure(f"{path}: rank 0 cannot read this part. Use a folder that all ranks share.")
@@ -211,8 +232,9 @@ def _join(
             if speakers:
                 np.add.at(sums, corpus.labels[utterances], part.vectors)
                 np.add.at(counts, corpus.labels[utterances], 1)
+                np.add.at(seconds, corpus.labels[utterances], part.seconds)
             names = window_names(part.spans) if window_names else map(corpus.id, utterances.tolist())
-            yield from zip(names, part.vectors, strict=True)
+            yield from zip(names, part.vectors, part.seconds.tolist(), strict=True)
         if len(failed) == len(corpus):
             name, reason = next(iter(explain_failures(corpus, failed).items()))
             raise InputError(f"{corpus.path}: no utterance can be embedded. The first is {name!r}: {reason}")
@@ -223,7 +245,7 @@ def _join(
         write_table(scratch / "segments", window_names.segments)
     if speakers:
         present = np.flatnonzero(counts)
-        means = ((speakers[s], sums[s] / counts[s]) for s in present)
+        means = ((speakers[s], sums[s] / counts[s], seconds[s]) for s in present)
         write_vectors(scratch / f"spk_xvector.{request.format}", request.out_dir, means, origin)
         write_table(scratch / "num_utts.ark", ((speakers[s], counts[s]) for s in present))
     if skipped := explain_failures(corpus, failed):

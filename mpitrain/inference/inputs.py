@@ -1,6 +1,6 @@
 """The forms in which Python callers hold audio."""
 
-import operator
+import math
 import os
 from collections.abc import Mapping
 from numbers import Real
@@ -60,12 +60,33 @@ def _content(file: Any) -> bytes:
     return bytes(content)
 
 
+def _is_recording(item: Any) -> bool:
+    """Whether an item of a list is a whole recording or embedding, and not a sample or a row of channels."""
+    if isinstance(item, tuple | list):
+        return len(item) > MOST_CHANNELS or not all(isinstance(value, Real) for value in item)
+    return not isinstance(item, Real) and (
+        not hasattr(item, "shape") or math.prod(item.shape) > MOST_CHANNELS
+    )
+
+
+def one_or_several(audio: Any, dim: int) -> list[Any]:
+    """The items of a list of recordings or embeddings, or the rows of [n, dim]; anything else is one."""
+    if isinstance(audio, np.ndarray) and audio.shape[1:] == (dim,) and len(audio):
+        return list(audio)
+    if isinstance(audio, list | tuple) and not any(isinstance(item, Real) for item in audio[:2]):
+        if not audio:
+            raise InputError(f"audio: the {type(audio).__name__} is empty. Give a recording, or several.")
+        if _is_recording(audio[0]) or all(getattr(item, "ndim", 0) == 1 for item in audio[:2]):
+            return list(audio)
+    return [audio]
+
+
 def _array(values: Any) -> np.ndarray:
     form = type(values).__name__
-    if isinstance(values, list | tuple) and len(values) > 1:
-        first = values[0]
-        if isinstance(first, str | os.PathLike) or operator.length_hint(first) > MOST_CHANNELS:
-            raise InputError(f"audio: this is a {form} of {len(values)} recordings. Give one at a time.")
+    if isinstance(values, list | tuple) and len(values) > 1 and _is_recording(values[0]):
+        raise InputError(
+            f"audio: this is a {form} of {len(values)} recordings. Give one at a time, or use `embed_many`."
+        )
     try:
         # PyTorch converts only a tensor that is on the CPU and has no gradient.
         array = np.asarray(values.detach().cpu() if hasattr(values, "detach") else values)

@@ -1,7 +1,10 @@
-"""The Python API: embed and compare recordings, in one process and without MPI."""
+"""The Python API: embed, compare and identify recordings, in one process and without MPI."""
 
+import io
 import logging
+import math
 import os
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +14,15 @@ from mpitrain.audio.decode import audio_blocks, resample
 from mpitrain.audio.traits import NARROW, SILENCE, Traits, is_constant
 from mpitrain.errors import InputError
 from mpitrain.frontend.frames import centre
+from mpitrain.frontend.speech import frame_levels, speech_seconds
 from mpitrain.inference.folder import read_model
-from mpitrain.inference.inputs import Samples, checked_rate, mono, unpack
+from mpitrain.inference.galleries import Gallery
+from mpitrain.inference.inputs import Samples, checked_rate, mono, one_or_several, unpack
 from mpitrain.inference.loading import start_embedder
 from mpitrain.job.comm import Comm
 from mpitrain.scoring.calibration import read_calibration
-from mpitrain.scoring.pairs import all_pairs
+from mpitrain.scoring.decisions import Enrolled, Rule, Verification, Voices
+from mpitrain.scoring.gallery import StoredGallery, existing_or_new
 from mpitrain.scoring.system import choose_method
 
 log = logging.getLogger(__name__)
@@ -26,6 +32,7 @@ Audio = Any
 """What `inputs.unpack` takes."""
 
 LONGEST_EMBEDDING = 1024
+HELD_FRAMES = 100_000
 _first_process: int | None = None
 
 
@@ -86,9 +93,105 @@ class Model:
         [samples], [samples, channels] or [2, samples]. Their rate comes with them, as in (samples, rate),
         or is `sample_rate`, or else the model's.
         """
-        return self._embed(unpack(audio), sample_rate)
+        return self._voices([audio], sample_rate).vectors[0]
 
-    def _embed(self, audio: str | bytes | Samples, sample_rate: int | None) -> np.ndarray:
+    def embed_many(self, recordings: Iterable[Audio], sample_rate: int | None = None) -> np.ndarray:
+        """[n, dim], for recordings of any lengths. It is faster than `embed`, as they share batches."""
+        if isinstance(recordings, str | bytes | Mapping | io.IOBase) or not isinstance(recordings, Iterable):
+            raise InputError(
+                f"recordings: this is one {type(recordings).__name__}. Give a list, or use `embed`."
+            )
+        return self._voices(recordings, sample_rate, numbered=True).vectors
+
+    def speech_seconds(self, audio: Audio, sample_rate: int | None = None) -> float:
+        """How much of a recording is speech, as an adapted model's calibration counts it."""
+        return self._seconds(self._features(unpack(audio), sample_rate)[1])
+
+    def score(self, a: Audio, b: Audio, sample_rate: int | None = None) -> float:
+        """How alike two voices are; higher is more alike. For an adapted model, a log-likelihood ratio.
+
+        Each side is what `embed` takes, or what it returned: floats shaped [dim] or [1, dim].
+        """
+        return self._prepare(self._listen(a, sample_rate)).scores(self._listen(b, sample_rate)).item()
+
+    def verify(
+        self,
+        a: Audio,
+        b: Audio,
+        sample_rate: int | None = None,
+        *,
+        p_target: float | None = None,
+        false_accept: float | None = None,
+        threshold: float | None = None,
+    ) -> Verification:
+        """Decide, at a prior, a false-accept rate or a threshold. The result is true for the same speaker.
+
+        The sides are as in `score`, and `a` may be a list of one speaker's recordings.
+        """
+        rule = Rule(p_target, false_accept, threshold)
+        enrolled = self._prepare(self._listen(a, sample_rate, several=True).mean())
+        return enrolled.verify(self._listen(b, sample_rate), rule)
+
+    def gallery(self, path: StrPath | None = None) -> Gallery:
+        """The speakers in a file from `mpitrain enrol`. Without that file, the gallery starts empty."""
+        digest, file = str(self._method.origin["model"]), None if path is None else Path(path).absolute()
+        stored = existing_or_new(file, digest) if file else StoredGallery(digest)
+        return Gallery(stored, file, self._listen, self._prepare)
+
+    def _prepare(self, voices: Voices) -> Enrolled:
+        if self.method == "dplda":
+            self._stored.refuse_piggyback(self._path, "comparing recordings")
+        return Enrolled(self._method, self._calibration, voices)
+
+    def _listen(self, audio: Audio, sample_rate: int | None, several: bool = False) -> Voices:
+        sides = one_or_several(audio, self.dim) if several else [audio]
+        return self._voices(sides, sample_rate, numbered=len(sides) > 1, embeddings_too=True)
+
+    def _voices(
+        self,
+        items: Iterable[Audio],
+        sample_rate: int | None,
+        numbered: bool = False,
+        embeddings_too: bool = False,
+    ) -> Voices:
+        """The features of only some recordings are held at a time."""
+        vectors, seconds, frames = {}, [], 0
+        waiting: dict[int, tuple[str, np.ndarray]] = {}
+        for number, item in enumerate(items):
+            try:
+                audio = unpack(item)
+                if embeddings_too and (vector := self._as_embedding(audio)) is not None:
+                    vectors[number] = vector
+                    seconds.append(math.nan)
+                    continue
+                _, features = waiting[number] = self._features(audio, sample_rate)
+            except InputError as error:
+                raise InputError(f"recording {number}: {error}") if numbered else error from None
+            seconds.append(self._seconds(features))
+            if (frames := frames + len(features)) >= HELD_FRAMES:
+                vectors |= self._embed(waiting)
+                waiting, frames = {}, 0
+        vectors |= self._embed(waiting)
+        rows = np.array(
+            [vectors[number] for number in range(len(vectors))] or np.empty((0, self.dim), np.float32)
+        )
+        return Voices(rows, np.array(seconds), np.ones(len(rows)))
+
+    def _seconds(self, features: np.ndarray) -> float:
+        return speech_seconds(self._stored.frontend, frame_levels(self._stored.frontend, features))
+
+    def _embed(self, recordings: dict[int, tuple[str, np.ndarray]]) -> dict[int, np.ndarray]:
+        frontend, matrices = self._stored.frontend, [features for _, features in recordings.values()]
+        embeddings, _ = self._embedder.embed(
+            list(map(len, matrices)), lambda item, start, stop: centre(frontend, matrices[item][start:stop])
+        )
+        for (place, _), embedding in zip(recordings.values(), embeddings, strict=True):
+            if not np.isfinite(embedding).all():
+                raise InputError(f"{place}: its embedding is not finite. Check the audio and the model.")
+        return dict(zip(recordings, embeddings, strict=True))
+
+    def _features(self, audio: str | bytes | Samples, sample_rate: int | None) -> tuple[str, np.ndarray]:
+        """The name that errors give the recording, and its features before `centre`."""
         from mpitrain.frontend.compute import utterance_features
 
         _refuse_fork()
@@ -112,25 +215,9 @@ class Model:
             self._warned = True
             message = "%s is narrowband (as 8 kHz audio is), but the model's front end reaches %g Hz. %s."
             log.warning(message, place, top_hz, NARROW)
-        embeddings, _ = self._embedder.embed([len(features)], lambda _, a, b: centre(frontend, features[a:b]))
-        if not np.isfinite(embeddings).all():
-            raise InputError(f"{place}: its embedding is not finite. Check the audio and the model.")
-        return embeddings[0]
+        return place, features
 
-    def score(self, a: Audio, b: Audio, sample_rate: int | None = None) -> float:
-        """How alike two voices are; higher is more alike.
-
-        Each side is what `embed` takes, or what it returned: floats shaped [dim] or [1, dim].
-        """
-        if self.method == "dplda":
-            self._stored.refuse_piggyback(self._path, "comparing recordings")
-        scorer = self._method.scorer
-        enrol, test = (scorer.project(self._embedding(side, sample_rate)[None]) for side in (a, b))
-        scores = all_pairs(scorer, enrol, test)
-        return float((scores if self._calibration is None else self._calibration(scores)).item())
-
-    def _embedding(self, side: Audio, sample_rate: int | None) -> np.ndarray:
-        audio = unpack(side)
+    def _as_embedding(self, audio: str | bytes | Samples) -> np.ndarray | None:
         if isinstance(audio, Samples) and audio.rate is None and audio.array.dtype.kind == "f":
             array = audio.array
             if array.shape == (self.dim,):
@@ -143,23 +230,4 @@ class Model:
                     f"embedding: its shape is {array.shape}, but this model's is ({self.dim},). "
                     "Give one embedding of this model, or a recording."
                 )
-        return self._embed(audio, sample_rate)
-
-
-def verify(
-    path: Path,
-    a: Path,
-    b: Path,
-    method: str | None,
-    backend: Path | None,
-    calibration: Path | None,
-    allow_code: bool,
-) -> tuple[float, str]:
-    """The score of two audio files, and its method. The checks come before TensorFlow starts."""
-    if method in (None, "dplda") and not backend:
-        read_model(path, allow_code).refuse_piggyback(path, "verify")
-    for file in a, b:
-        if not file.exists():
-            raise InputError(f"{file}: no such file. Give an audio file.")
-    model = Model(path, method=method, backend=backend, calibration=calibration, allow_code=allow_code)
-    return model.score(a, b), model.method
+        return None

@@ -6,7 +6,8 @@ The shards depend on the corpus alone. So do the batches, and with them the embe
 from __future__ import annotations
 
 import heapq
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +15,8 @@ import numpy as np
 
 from mpitrain.audio.traits import SILENCE, is_constant
 from mpitrain.data.computed import with_progress
+from mpitrain.frontend.frames import centre
+from mpitrain.frontend.speech import frame_levels, speech_seconds
 from mpitrain.job.comm import Comm
 
 if TYPE_CHECKING:
@@ -24,6 +27,9 @@ SHARDS = 128
 SHARD_FRAMES = 5_000, 200_000
 """A shard has a 128th of the frames, within these bounds: the most is what an interruption can lose."""
 NOT_FINITE = "its embedding is not finite"
+
+Spans = Callable[[int], list[tuple[int, int]]]
+"""An utterance's frames → the first and end frame of each part to embed."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +48,8 @@ class Embedded:
     spans: np.ndarray
     """[n, 3]: utterance, first frame and end frame, counted after the VAD."""
     vectors: np.ndarray
+    seconds: np.ndarray
+    """Of speech in each span."""
     failed: dict[int, str]
     """Why an utterance has no vector."""
 
@@ -76,21 +84,25 @@ def embed_shard(
     embedder: Embedder,
     corpus: Corpus,
     utterances: np.ndarray,
-    windows: Windows | None = None,
+    parts: Spans | None = None,
     max_frames: int | None = None,
     read_features: Read | None = None,
 ) -> Embedded:
-    """`read_features` replaces `corpus.features`."""
+    """`read_features` replaces `corpus.features`, and leaves the seconds of speech unknown (NaN)."""
     rows = [
         (utterance, *span)
         for utterance, length in zip(utterances.tolist(), corpus.frames[utterances].tolist(), strict=True)
-        for span in (windows.spans(length) if windows else [(0, min(length, max_frames or length))])
+        for span in (parts(length) if parts else [(0, min(length, max_frames or length))])
     ]
-    varying = set()
+    varying, frontend = set(), corpus.frontend
+    levels: dict[int, list[np.ndarray]] = defaultdict(list)
 
     def read(row: int, start: int, stop: int) -> np.ndarray:
         utterance, first, _ = rows[row]
-        features = (read_features or corpus.features)(utterance, first + start, first + stop)
+        features = (read_features or corpus.crop)(utterance, first + start, first + stop)
+        if not read_features:
+            levels[row].append(frame_levels(frontend, features))
+            features = centre(frontend, features)
         if not is_constant(features):
             varying.add(utterance)
         return features
@@ -104,21 +116,28 @@ def embed_shard(
             failed.setdefault(utterance, f"the channel used is {SILENCE}.")
     spans = np.array(rows, np.int64).reshape(-1, 3)
     kept = ~np.isin(spans[:, 0], list(failed))
-    return Embedded(spans[kept], vectors[kept], failed)
+    seconds = np.full(len(rows), np.nan, np.float32)
+    for row, chunks in levels.items():
+        seconds[row] = speech_seconds(frontend, np.concatenate(chunks))
+    return Embedded(spans[kept], vectors[kept], seconds[kept], failed)
 
 
 def embed_on_ranks(
     embedder: Embedder, corpus: Corpus, shards: list[np.ndarray], comm: Comm, **options: Any
 ) -> Embedded:
     """On every rank, in the corpus's order. `options` are those of `embed_shard`. Collective."""
-    parts = [Embedded(np.empty((0, 3), np.int64), np.empty((0, embedder.network.dim), np.float32), {})]
+    none = np.empty((0, embedder.network.dim), np.float32)
+    parts = [Embedded(np.empty((0, 3), np.int64), none, none[:, 0], {})]
     parts += [
         embed_shard(embedder, corpus, shards[s], **options)
         for s in own_shards(corpus, shards, range(len(shards)), comm)
     ]
     counts = comm.collect(sum(len(part.spans) for part in parts))
-    spans = comm.allgather_rows(np.concatenate([part.spans for part in parts]), counts)
-    vectors = comm.allgather_rows(np.concatenate([part.vectors for part in parts]), counts)
+    spans, vectors, seconds = (
+        comm.allgather_rows(np.concatenate([getattr(part, name) for part in parts]), counts)
+        for name in ("spans", "vectors", "seconds")
+    )
     failures = comm.collect([item for part in parts for item in part.failed.items()])
-    order = np.argsort(spans[:, 0])
-    return Embedded(spans[order], vectors[order], dict(sorted(tuple(f) for own in failures for f in own)))
+    order = np.argsort(spans[:, 0], kind="stable")
+    failed = dict(sorted(tuple(failure) for own in failures for failure in own))
+    return Embedded(spans[order], vectors[order], seconds[order], failed)

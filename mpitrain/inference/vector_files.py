@@ -12,8 +12,9 @@ import numpy as np
 from mpitrain.errors import InputError
 from mpitrain.files import replacing
 from mpitrain.kaldi.archive import ArchiveWriter
+from mpitrain.kaldi.tables import write_table
 from mpitrain.output import Inputs, Output, Recogniser, begins, claim_folder, is_ours
-from mpitrain.scoring.embeddings import read_embeddings
+from mpitrain.scoring.embeddings import SECONDS_SUFFIX, read_embeddings
 from mpitrain.scoring.origin import Origin, is_origin, write_origin
 
 log = logging.getLogger(__name__)
@@ -56,7 +57,8 @@ def _names(stem: str, format: str) -> dict[str, Recogniser]:
     files = (
         {f"{stem}.npz": _is_npz} if format == "npz" else {f"{stem}.{e}": _is_archive for e in ("ark", "scp")}
     )
-    return {f"{stem}.{format}.origin.json": is_origin, **files}
+    is_seconds = _beside_vectors(begins(r"\S+ \d+\.\d{4}\n"))
+    return {f"{stem}{SECONDS_SUFFIX}": is_seconds, f"{stem}.{format}.origin.json": is_origin, **files}
 
 
 def claim_vector_files(folder: Path, format: str, means: bool, windows: bool, inputs: Inputs) -> Output:
@@ -83,22 +85,26 @@ def claim_vector_files(folder: Path, format: str, means: bool, windows: bool, in
 
 
 def write_vectors(
-    path: Path, final_folder: Path, entries: Iterable[tuple[str, np.ndarray]], origin: Origin
+    path: Path, final_folder: Path, entries: Iterable[tuple[str, np.ndarray, float]], origin: Origin
 ) -> int:
-    """Write an .npz, or an .ark with an .scp that points into `final_folder`. Returns the count."""
-    count = 0
+    """Write an .npz, or an .ark with an .scp that points into `final_folder`. Returns the count.
+
+    An entry is an id, its vector and its seconds of speech.
+    """
     if path.suffix == ".npz":
-        ids, vectors = zip(*entries, strict=True)
+        ids, vectors, seconds = zip(*entries, strict=True)
         with replacing(path) as file:
             np.savez(file, ids=np.array(ids), embeddings=np.array(vectors, np.float32))
-        count = len(ids)
+        table = list(zip(ids, seconds, strict=True))
     else:
+        table = []
         with ArchiveWriter(path, path.with_suffix(".scp"), str(final_folder.resolve() / path.name)) as writer:
-            for name, vector in entries:
+            for name, vector, speech in entries:
                 writer.write(name, vector)
-                count += 1
+                table.append((name, speech))
     write_origin(path, origin)
-    return count
+    write_table(path.with_suffix(SECONDS_SUFFIX), ((name, f"{speech:.4f}") for name, speech in table))
+    return len(table)
 
 
 def stale_names(output: Output, scratch: Path, format: str) -> list[str]:
@@ -111,7 +117,7 @@ def stale_names(output: Output, scratch: Path, format: str) -> list[str]:
             alike = old.ids == new.ids and old.dim == new.dim
             if alike and np.abs(old.vectors - new.vectors).max() <= 1e-4 * np.abs(new.vectors).max():
                 kept = _names("xvector", other)
-    stale = [name for name in output.replaces if name not in kept]
+    stale = [name for name in output.replaces if name not in kept or (scratch / name).exists()]
     gone = [name for name in stale if (output.folder / name).is_file() and not (scratch / name).exists()]
     if gone:
         log.info("Removing what an earlier extraction left in %s: %s", output.folder, ", ".join(gone))

@@ -40,7 +40,9 @@ class Calibration:
         return scores @ self.weights + self.offset
 
 
-def train_calibration(scores: np.ndarray, targets: np.ndarray, p_target: float) -> Calibration:
+def train_calibration(
+    scores: np.ndarray, targets: np.ndarray, p_target: float, ridge: float = RIDGE
+) -> Calibration:
     """Minimise p·mean_target softplus(τ − llr) + (1−p)·mean_nontarget softplus(llr − τ), τ = ln((1−p)/p)."""
     from scipy.optimize import minimize
     from scipy.special import expit
@@ -55,12 +57,12 @@ def train_calibration(scores: np.ndarray, targets: np.ndarray, p_target: float) 
 
     def loss(w: np.ndarray) -> tuple[float, np.ndarray]:
         margin = sign * (x @ w - tau)
-        value = share @ np.logaddexp(0, -margin) + RIDGE * w @ w / 2
-        return value, RIDGE * w - (share * sign * expit(-margin)) @ x
+        value = share @ np.logaddexp(0, -margin) + ridge * w @ w / 2
+        return value, ridge * w - (share * sign * expit(-margin)) @ x
 
     def curvature(w: np.ndarray) -> np.ndarray:
         p = expit(x @ w - tau)
-        return (x.T * (share * p * (1 - p))) @ x + RIDGE * np.eye(len(w))
+        return (x.T * (share * p * (1 - p))) @ x + ridge * np.eye(len(w))
 
     start = np.zeros(x.shape[1])
     w = minimize(loss, start, jac=True, hess=curvature, method="trust-exact", options={"gtol": 1e-9}).x

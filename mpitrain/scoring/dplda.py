@@ -52,14 +52,14 @@ def head_from_backend(backend_dir: str | Path, dim: int) -> dict[str, np.ndarray
         "affine.kernel": np.sqrt(backend.variance + NORM_EPSILON)[:, None] * backend.reduce.lda,
         "affine.bias": backend.reduce.offset,
     }
-    return _stored("dplda", arrays)
+    return stored("dplda", arrays)
 
 
-def _stored(prefix: str, arrays: Mapping[str, np.ndarray | float]) -> dict[str, np.ndarray]:
+def stored(prefix: str, arrays: Mapping[str, np.ndarray | float]) -> dict[str, np.ndarray]:
     return {f"{prefix}.{name}": np.array(array, np.float32, order="C") for name, array in arrays.items()}
 
 
-def _restored(prefix: str, weights: Weights) -> dict[str, np.ndarray]:
+def restored(prefix: str, weights: Weights) -> dict[str, np.ndarray]:
     names = [name for name in weights if name.startswith(f"{prefix}.")]
     return {name[len(prefix) + 1 :]: np.asarray(weights[name], np.float64) for name in names}
 
@@ -76,7 +76,7 @@ class Dplda:
 
     @classmethod
     def from_weights(cls, weights: Weights) -> "Dplda":
-        w = _restored("dplda", weights)
+        w = restored("dplda", weights)
         kernel = w["affine.kernel"] / np.sqrt(w["norm.variance"] + NORM_EPSILON)[:, None]
         reduce = Reduction(w["norm.mean"], kernel, w["affine.bias"], length_norm=True)
         return cls(reduce, w["P"], w["Q"], w["c"], w["k"].item())
@@ -116,13 +116,13 @@ class BaseScorer:
     def arrays(self) -> dict[str, np.ndarray]:
         s = self.scorer
         if isinstance(s, Cosine):
-            return _stored("base", {"mean": s.mean, "scale": s.scale, "offset": s.offset})
+            return stored("base", {"mean": s.mean, "scale": s.scale, "offset": s.offset})
         plda = {f"plda.{name}": array for name, array in vars(s.plda).items()}
-        return _stored("base", vars(s.reduce) | plda | {"plda.normalise": s.normalise})
+        return stored("base", vars(s.reduce) | plda | {"plda.normalise": s.normalise})
 
     @classmethod
     def from_weights(cls, weights: Weights) -> "BaseScorer":
-        w = _restored("base", weights)
+        w = restored("base", weights)
         if "scale" in w:
             return cls(Cosine(w["mean"], scale=w["scale"].item(), offset=w["offset"].item()), len(w["mean"]))
         reduce = Reduction(w["mean"], w["lda"], w["offset"], bool(w["length_norm"]))

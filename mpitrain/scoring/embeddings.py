@@ -7,7 +7,7 @@ import re
 import zipfile
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -16,14 +16,16 @@ import numpy as np
 from mpitrain.errors import InputError
 from mpitrain.kaldi.archive import read_vectors
 from mpitrain.kaldi.locations import parse_location
-from mpitrain.kaldi.tables import read_blocks, read_table
+from mpitrain.kaldi.tables import read_blocks, read_entries, read_table, shorten
 from mpitrain.scoring.ids import numbered
 from mpitrain.scoring.origin import common_model, read_origin
-from mpitrain.text import and_more
+from mpitrain.text import and_more, plural
 
 log = logging.getLogger(__name__)
 
 FORMATS = "Give a Kaldi .ark or .scp, or an .npz with `ids` [n] and `embeddings` [n, dim] or an array per id."
+SECONDS_SUFFIX = ".seconds"
+"""Of the table beside an archive that gives each vector's seconds of speech."""
 SCP_ENTRY = re.compile(r"^\s*\S+[ \t]+([^\[\n]*(?=:\d)|[^\[\s].*)", re.MULTILINE)
 """What follows the id, less the offset, so that the entries of one archive are equal."""
 
@@ -33,6 +35,8 @@ class Embeddings:
     place: str
     ids: list[str]
     vectors: np.ndarray
+    seconds: np.ndarray | None = None
+    """Of speech in each vector; NaN where that is unknown."""
 
     @cached_property
     def index(self) -> dict[str, int]:
@@ -41,6 +45,9 @@ class Embeddings:
     @property
     def dim(self) -> int:
         return int(self.vectors.shape[1])
+
+    def seconds_of(self, rows: np.ndarray) -> np.ndarray:
+        return np.full(len(rows), np.nan) if self.seconds is None else self.seconds[rows].astype(np.float64)
 
     def require_dim(self, dim: int, owner: object) -> None:
         if self.dim != dim:
@@ -121,6 +128,25 @@ def vector_files(path: Path) -> list[Path]:
             for entry in sorted(entries):
                 files.append(Path(parse_location(entry.strip(), path.parent, allow_commands=True).path))
     return [file for file in dict.fromkeys(files) if os.path.isfile(file)]
+
+
+def with_seconds(embeddings: Embeddings, *paths: Path) -> Embeddings:
+    """Adds the seconds of speech from the tables beside the files that the vectors were read from."""
+    tables = dict.fromkeys(file.with_suffix(SECONDS_SUFFIX) for path in paths for file in vector_files(path))
+    seconds = np.full(len(embeddings.ids), np.nan)
+    for table in filter(Path.is_file, tables):
+        for number, name, text in read_entries(table):
+            if not re.fullmatch(r"\d+([.,]\d*)?", text):
+                raise InputError(f"{table}:{number}: {shorten(text)} is no duration. Write `id seconds`.")
+            if name in embeddings.index:
+                seconds[embeddings.index[name]] = float(text.replace(",", "."))
+    if unknown := int(np.isnan(seconds).sum()):
+        log.warning(
+            "%s: no %s file gives the seconds of speech of %s, so the calibration for all lengths is used. "
+            "`mpitrain extract` writes that file.",
+            *(embeddings.place, SECONDS_SUFFIX, plural(unknown, "vector")),
+        )
+    return replace(embeddings, seconds=seconds)
 
 
 def models_of(*paths: Path | None) -> dict[object, str | None]:

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 FORMAT = 1
 is_origin = begins(r'\{\s*"format": \d+,\s*"sha256"')
-HEADS = ("multiclass.", "dplda.", "own.", "base.", "embedding.mean")
+HEADS = ("multiclass.", "dplda.", "own.", "base.", "adapted.", "embedding.mean")
 """The weights that do not change a model's embeddings."""
 
 Origin = Mapping[str, str | None]

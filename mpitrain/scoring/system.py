@@ -7,10 +7,12 @@ from pathlib import Path
 import numpy as np
 
 from mpitrain.errors import InputError
+from mpitrain.scoring.adaptation.adapted import ADAPTED, Adapted, cohort_top
+from mpitrain.scoring.adaptation.durations import Lengths
 from mpitrain.scoring.backend import read_backend
 from mpitrain.scoring.calibration import Calibration, read_calibration
 from mpitrain.scoring.dplda import Dplda, Piggyback
-from mpitrain.scoring.embeddings import Embeddings, models_of, read_embeddings, vector_files
+from mpitrain.scoring.embeddings import Embeddings, models_of, read_embeddings, vector_files, with_seconds
 from mpitrain.scoring.enrolment import Enrolment, read_counts
 from mpitrain.scoring.origin import Origin, Weights, common_model, digest, network_digest
 from mpitrain.scoring.pairs import Cosine, Scorer, listed_pairs, project_rows, top_statistics
@@ -30,6 +32,8 @@ class Method:
     dim: int | None
     """Of the embeddings that it takes, unless any will do."""
     origin: Origin
+    adapted: Adapted | None = None
+    """What an adapted model adds to the scorer: a cohort, perhaps, and a calibration."""
 
 
 def choose_method(
@@ -43,11 +47,15 @@ def choose_method(
 
     `models` says which network computed the vectors that will be scored, as `models_of` gives it.
     """
+    dim = None if weights is None else len(weights["embedding.mean"])
+    models = {"the model given": network_digest(weights) if weights else None, **(models or {})}
+    if weights and default == ADAPTED and not (name or backend):
+        adapted = Adapted.from_weights(weights)
+        parts = {"method": adapted.method, "adaptation": digest(adapted.arrays().values())}
+        return Method(adapted.method, adapted.scorer, dim, {"model": common_model(models), **parts}, adapted)
     name = name or ("plda" if backend else default)
     if name not in METHODS:
         raise InputError(f"method: {name!r} is unknown. Use {', '.join(METHODS)}.")
-    dim = None if weights is None else len(weights["embedding.mean"])
-    models = {"the model given": network_digest(weights) if weights else None, **(models or {})}
     origin = {"model": common_model(models), "method": name}
     scorer: Scorer
     if name == "dplda":
@@ -107,6 +115,11 @@ class System:
             raise InputError(
                 "--base-vectors: only a piggyback model's dplda score uses them. Leave them out."
             )
+        if self.cohort is not None and self.method.adapted:
+            raise InputError(
+                "--cohort: an adapted model is calibrated for its own scoring. Leave the cohort out, or give "
+                "--method to score without the adaptation."
+            )
         if self.cohort is not None and len(self.cohort.ids) < 2:
             raise InputError(f"{self.cohort.place}: one vector has no spread. Use a larger cohort.")
         for other in self.enrolment.embeddings, self.cohort:
@@ -132,6 +145,7 @@ class System:
         source, scorer = self.enrolment.embeddings or embeddings, self.method.scorer
         rows, owners = self.enrolment.members(trials, source.index, source.place)
         test_rows = trials.find(trials.test, embeddings.index, embeddings.place)
+        seconds = np.bincount(owners, source.seconds_of(rows))
         if self.enrolment.listing is None and source is embeddings:
             # Most lists have an utterance on both sides, and it is then projected and normalised once.
             both, places = np.unique(np.concatenate([rows, test_rows]), return_inverse=True)
@@ -152,7 +166,14 @@ class System:
                 embeddings.ids[row] for row in test_rows.tolist()
             }
             warn_of_shared_speakers(self.cohort, trials, used)
-            scores = self._normalise(scores, trials, (enrol, test), pairs, self.cohort)
+            scores = self._normalise(scores, trials, (enrol, test), pairs, self.cohort, self.top)
+        if adapted := self.method.adapted:
+            if adapted.cohort is not None:
+                own = Embeddings("the model's cohort", [""] * len(adapted.cohort), adapted.cohort)
+                scores = self._normalise(scores, trials, (enrol, test), pairs, own, cohort_top(len(own.ids)))
+            test_seconds = embeddings.seconds_of(test_rows)[trials.test.codes]
+            lengths = Lengths(seconds[trials.enrol.codes], enrol.counts[pairs[0]], test_seconds)
+            scores = adapted.calibration(scores, lengths)
         return scores if self.calibration is None else self.calibration(scores[:, None])
 
     def _with_base(self, embeddings: Embeddings, rows: np.ndarray) -> np.ndarray:
@@ -173,9 +194,10 @@ class System:
         sides: tuple[_Projected, _Projected],
         pairs: tuple[np.ndarray, np.ndarray],
         cohort: Embeddings,
+        top: int,
     ) -> np.ndarray:
         """AS-norm: ½[(s − μₑ)/σₑ + (s − μₜ)/σₜ], over each side's highest scores against the cohort."""
-        others, top = self._project(cohort, np.arange(len(cohort.ids))), min(self.top, len(cohort.ids))
+        others, top = self._project(cohort, np.arange(len(cohort.ids))), min(top, len(cohort.ids))
         # The score of two single vectors is symmetric, so tests can be scored as enrolments here.
         statistics = {
             side: top_statistics(*self.method.scorer.factors(side.vectors, others, side.counts), top)
@@ -229,8 +251,10 @@ class SystemOptions:
             read_embeddings(*paths, allow_commands=self.allow_commands) if paths else None
             for paths in (archives, self.cohort and [self.cohort], self.base_vectors)
         )
+        if enrol and method.adapted:
+            enrol = with_seconds(enrol, *archives)
         enrolment = Enrolment(enrol, listings[0] if listings else None)
-        if enrol and not listings and method.name == "plda":
+        if enrol and not listings and (method.name == "plda" or method.adapted):
             files = [file for path in archives for file in vector_files(path)]
             enrolment = Enrolment(enrol, counts=read_counts(files, enrol.ids))
         system = System(method, enrolment, cohort, self.cohort_top or DEFAULT_TOP, base_vectors=base)

@@ -13,7 +13,7 @@ from mpitrain.timing.file import save_timing
 from tests.report.fake_run import FACTS, two_ranks
 from tests.scoring.samples import command
 
-WRITE_NOTHING = {"check", "config", "validate", "metrics", "verify", "doctor"}
+WRITE_NOTHING = {"check", "config", "validate", "verify", "identify", "doctor"}
 WRITE_A_FILE = [
     "score vectors/xvector.scp train/trials {} --model run --backend backend",
     "eval run train --scores {}",
@@ -23,18 +23,24 @@ WRITE_A_FILE = [
     "report run --out {}",
     "timing run --trace {}",
     "export run {}.onnx",
+    "metrics scores train/trials --plot {}.svg",
+    "enrol run train {}",
+    "gallery {} --remove s000",
 ]
 LOGS = "metrics.jsonl timing.json train.log bad_utterances.tsv"
 RUN = f"{LOGS} done checkpoints/1/a model/model.json STOP STOP.seen .lease.1"
 PARTS = ".parts .parts/a .parts/0123456789abcdef/a"
-VECTORS = f"xvector.ark xvector.scp xvector.ark.origin.json skipped.tsv {PARTS}"
-MEANS = "spk_xvector.ark spk_xvector.scp spk_xvector.ark.origin.json num_utts.ark"
+VECTORS = f"xvector.ark xvector.scp xvector.ark.origin.json xvector.seconds skipped.tsv {PARTS}"
+MEANS = "spk_xvector.ark spk_xvector.scp spk_xvector.ark.origin.json spk_xvector.seconds num_utts.ark"
 WRITE_A_FOLDER = {
     "train config.yaml run_dir={}": RUN,
     "simulate config.yaml run_dir={} parallel.strategy=asgd": RUN,
     "extract run train {} --speaker-means": f"{VECTORS} {MEANS}",
-    "extract run train {} --format npz --window 0.5": "xvector.npz xvector.npz.origin.json segments",
+    "extract run train {} --format npz --window 0.5": (
+        "xvector.npz xvector.npz.origin.json xvector.seconds segments"
+    ),
     "backend vectors/xvector.scp train/utt2spk {}": "mean.vec transform.mat plda backend.json",
+    "adapt run train {}": "model.json weights.safetensors",
     "export run {}": "saved_model.pb fingerprint.pb variables/variables.index assets/a",
     "features train {}": "feats.scp feats.0.ark wav.scp utt2spk frontend.json bad_utterances.tsv",
     "import train/wav.scp {}": "model.json weights.safetensors",
@@ -86,7 +92,7 @@ def test_every_command_is_covered():
 
 @pytest.mark.parametrize("template", WRITE_A_FILE)
 def test_a_file_replaces_no_input_and_no_strangers_file(inputs, tmp_path, template):
-    suffix = ".onnx" if ".onnx" in template else ""
+    suffix = template.partition("{}")[2].split(" ")[0]
     # An earlier output of the same kind may be replaced, unless this command reads it too.
     own = {"score": "scores", "eval": "scores", "calibrate": "calibration"}.get(template.split()[0])
     paths = [path for path in inputs if path.name != own or own in template.split()[1:]]

@@ -81,7 +81,7 @@ def test_onnxruntime_is_imported_with_its_telemetry_off(tmp_path, monkeypatch):
     monkeypatch.delenv("ORT_DISABLE_TELEMETRY")
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     with pytest.raises(ImportError):
-        export._to_onnx(None, None, None, tmp_path / "model.onnx")
+        export._to_onnx({}, None, {})
     assert os.environ["ORT_DISABLE_TELEMETRY"] == "1"
 
 

@@ -98,7 +98,10 @@ def test_parts_of_another_model_are_not_resumed(xvector, voices, extracted, tmp_
 def test_no_file_of_an_earlier_extraction_stays_beside_other_vectors(xvector, tmp_path):
     def files_after(data, *options):
         command("extract", xvector, data, tmp_path / "out", *options)
-        return {path.name for path in (tmp_path / "out").iterdir() if "origin" not in path.name}
+        names = {path.name for path in (tmp_path / "out").iterdir() if "origin" not in path.name}
+        tables = {name.split(".")[0] + ".seconds" for name in names if "xvector" in name}
+        assert tables <= names and ("spk_xvector.seconds" in names) == ("--speaker-means" in options)
+        return names - tables
 
     first = audio_dir(tmp_path / "first", a=noise(1), **{'="b"': noise(0)})
     (first / "utt2spk").write_text('a x\n="b" x\n')

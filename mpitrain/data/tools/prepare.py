@@ -1,5 +1,6 @@
 """A data directory from a tree of speaker/file or speaker/session/file."""
 
+import logging
 import os
 import re
 import unicodedata
@@ -13,6 +14,9 @@ from mpitrain.kaldi.datadir import TABLES
 from mpitrain.kaldi.streams import open_file
 from mpitrain.kaldi.tables import shorten, write_speakers, write_table
 from mpitrain.output import claim_folder
+from mpitrain.text import and_more
+
+log = logging.getLogger(__name__)
 
 Parts = tuple[str, ...]
 
@@ -90,6 +94,22 @@ def _why_skipped(path: str, parts: Parts) -> str | None:
     if len(parts) == 1:
         return "outside a speaker's folder"
     return "a name that wav.scp cannot hold" if _NOT_IN_TABLES.search(path) else None
+
+
+def list_audio(folder: Path) -> dict[str, str]:
+    """Id → path of the audio in and below a folder, without speakers. `a/1.wav` becomes `a-1`."""
+    root, names, files = os.path.realpath(folder), _Names(), {}
+    skipped: dict[str, list[str]] = {}
+    for parts in _walk(root, (), frozenset()):
+        path = os.path.join(root, *parts)
+        # `_why_skipped` takes the first part for the speaker.
+        if not (reason := _why_skipped(path, ("", *parts))):
+            files[names(parts, os.path.splitext("-".join(parts))[0])] = path
+        elif reason != "hidden":
+            skipped.setdefault(reason, []).append(os.path.join(*parts))
+    for reason, paths in skipped.items() if files else ():
+        log.warning("%s: left out as %s: %s%s.", folder, reason, shorten(paths[0]), and_more(len(paths)))
+    return files
 
 
 def _sign_of_too_high(files: list[Parts]) -> str | None:

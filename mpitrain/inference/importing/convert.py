@@ -25,7 +25,7 @@ from mpitrain.text import plural
 
 log = logging.getLogger(__name__)
 
-_is_imported = begins(r'(?s)\{\s*"format": \d+,\s*"written_by": "mpitrain .*"origin": \{')
+_is_imported = begins(r'(?s)\{\s*"format": \d+,\s*"written_by": "mpitrain (?!.*: "adapted").*"origin": \{')
 
 
 def _describe(toolkit: Toolkit, frontend: str, settings: FeaturesConfig, given: dict[str, Any]) -> str:

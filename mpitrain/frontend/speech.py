@@ -1,0 +1,68 @@
+"""The seconds of speech in a recording, which a calibration by duration needs.
+
+A frame counts if it is nearly as loud as the recording's loudest frames. Kaldi's VAD compares with the mean
+level instead, so its count grows when silence is added.
+"""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from mpitrain.frontend.record import FrontEnd
+
+DECIBEL = math.log(10) / 10
+LOUDEST = 10
+"""The reference is the level of the tenth loudest frame, so that a click does not set it."""
+QUIET, RAMP = 30 * DECIBEL, 10 * DECIBEL
+"""A frame counts in full down to 20 dB below the reference, and not at all from 30 dB below it."""
+
+
+def level_columns(frontend: FrontEnd) -> tuple[int, float] | None:
+    """(n, scale): a frame's log power is ln Σ exp(scale · x) over its first n features, if they keep it.
+
+    The upper half of the mel bins is left out, because pre-emphasis raises the hiss in them.
+    """
+    settings = frontend.settings
+    if frontend.external or settings.normalise == "sliding":
+        return None
+    if settings.use_energy:
+        return 1, 1.0
+    return (1, settings.bins**-0.5) if settings.kind == "mfcc" else (settings.bins // 2, 1.0)
+
+
+def without_normalisation(frontend: FrontEnd) -> FrontEnd:
+    return replace(frontend, settings=frontend.settings.model_copy(update={"normalise": "none"}))
+
+
+def frame_levels(frontend: FrontEnd, features: np.ndarray) -> np.ndarray:
+    """From features before `frames.centre`. They are all equal if the features keep no level.  [T]"""
+    if (columns := level_columns(frontend)) is None:
+        return np.zeros(len(features), np.float32)
+    count, scale = columns
+    values = features[:, :count]
+    if frontend.settings.normalise == "global" and frontend.mean and frontend.deviation:
+        values = values * np.array(frontend.deviation[:count]) + np.array(frontend.mean[:count])
+    peak = values.max(axis=1, keepdims=True)
+    return scale * peak[:, 0] + np.log(np.exp(scale * (values - peak)).sum(axis=1))
+
+
+def speech_seconds(frontend: FrontEnd, levels: np.ndarray) -> float:
+    rank = min(LOUDEST, len(levels))
+    floor = np.partition(levels, -rank)[-rank] - QUIET
+    return float(np.clip((levels - floor) / RAMP, 0, 1).sum(dtype=np.float64)) * frontend.frame_shift
+
+
+def ignoring_digital_silence(frontend: FrontEnd) -> FrontEnd:
+    """With a VAD that drops only frames of zeros, and those that overlap them, unless it has one already.
+
+    Such frames lie far below any that a network is trained on, and shift the mean that is subtracted.
+    """
+    settings = frontend.settings
+    if settings.vad.enabled or frontend.external:
+        return frontend
+    overlap = min(math.ceil(frontend.frame_samples / frontend.shift_samples) - 1, 100)
+    update = {"enabled": True, "threshold": 0.0, "mean_scale": 0.0, "context": overlap, "proportion": 0.999}
+    return replace(
+        frontend, settings=settings.model_copy(update={"vad": settings.vad.model_copy(update=update)})
+    )

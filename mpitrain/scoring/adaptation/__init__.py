@@ -1,0 +1,1 @@
+"""Fitting a scorer and its calibration to labelled speakers, for `mpitrain adapt`."""

@@ -1,0 +1,128 @@
+"""A calibration that depends on how much speech each side has.
+
+With x and y the logarithms of the seconds of speech in an enrolment's mean utterance and in the test, less
+that of the middle of the fitted range, and u = 1 − 1/n for an enrolment of n utterances:
+
+    t = (1, x + y, xy, u, ux, uy)        LLR = (α·t) s + β·t
+
+For n = 1 this is the form of Ferrer, McLaren and Brümmer (2021). The mean and the spread of the nontarget
+scores are linear in t too, which gives the threshold for a false-accept rate.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mpitrain.errors import InputError
+from mpitrain.scoring.calibration import train_calibration
+
+PRIOR = 0.1
+RIDGE = 1e-4
+"""Few speakers may have no errors at all, and must not give infinite ratios."""
+SLOPE, OFFSET, MEAN, SPREAD = range(4)
+TAIL_POINTS = 64
+
+
+class Lengths(NamedTuple):
+    """For each trial, in arrays that broadcast. Unknown seconds are NaN."""
+
+    enrol_seconds: Any
+    """Of all its utterances together."""
+    enrol_count: Any
+    test_seconds: Any
+
+
+def terms(x: Any, y: Any, u: Any) -> list[Any]:
+    return [1.0, x + y, x * y, u, u * x, u * y]
+
+
+def _coordinates(limits: np.ndarray, lengths: Lengths) -> tuple[Any, Any, Any, Any]:
+    """x, y, u, and whether both durations are known."""
+    shortest, longest, most = limits
+    seconds = lengths.enrol_seconds / lengths.enrol_count, lengths.test_seconds
+    x, y = (np.log(np.clip(side, shortest, longest) / math.sqrt(shortest * longest)) for side in seconds)
+    return np.nan_to_num(x), np.nan_to_num(y), 1 - 1 / np.minimum(lengths.enrol_count, most), ~np.isnan(x + y)
+
+
+@dataclass(frozen=True)
+class DurationCalibration:
+    limits: np.ndarray
+    """The shortest and longest seconds, and the most utterances, that were fitted. Others are clamped."""
+    weights: np.ndarray
+    """[2, 4, terms]: pooled over lengths, then by duration; for SLOPE, OFFSET, MEAN and SPREAD."""
+    rates: np.ndarray
+    """Rising false-accept rates. The first is the smallest that the data supports."""
+    tails: np.ndarray
+    """[2, rates]: the standardised score that this share of the nontargets reached."""
+
+    def _maps(self, lengths: Lengths, *rows: int) -> tuple[list[np.ndarray], np.ndarray]:
+        x, y, u, known = _coordinates(self.limits, lengths)
+        t = terms(x, y, u)
+
+        def value(weights: np.ndarray) -> Any:
+            return sum(weight * term for weight, term in zip(weights, t, strict=True) if weight)
+
+        return [np.where(known, *map(value, self.weights[::-1, row])) for row in rows], known
+
+    def __call__(self, scores: np.ndarray, lengths: Lengths) -> np.ndarray:
+        (slope, offset), _ = self._maps(lengths, SLOPE, OFFSET)
+        return slope * scores + offset
+
+    def threshold(self, rate: float, lengths: Lengths) -> np.ndarray:
+        """The ratio that this share of the nontargets reach.
+
+        Below the smallest supported rate it rises by ln 10 for each tenth: the share of nontargets whose
+        true ratio exceeds L falls as 1/L.
+        """
+        (mean, spread), known = self._maps(lengths, MEAN, SPREAD)
+        reached = (np.interp(_logit(rate), _logit(self.rates), tail) for tail in self.tails[::-1])
+        beyond = max(math.log(self.rates[0]) - math.log(rate), 0)
+        return self(mean + spread * np.where(known, *reached), lengths) + beyond
+
+
+def _logit(p: Any) -> Any:
+    return np.log(p) - np.log1p(-p)
+
+
+def _design(x: np.ndarray, y: np.ndarray, u: np.ndarray) -> np.ndarray:
+    return np.column_stack(np.broadcast_arrays(*terms(x, y, u)))
+
+
+def _fit(scores: np.ndarray, targets: np.ndarray, t: np.ndarray) -> np.ndarray:
+    """[4, terms]"""
+    # About the middle between the classes, slope and offset are independent enough for one penalty.
+    middle = (scores[targets].mean() + scores[~targets].mean()) / 2
+    columns = np.hstack([t * (scores - middle)[:, None], t[:, 1:]])
+    fitted = train_calibration(columns, targets, PRIOR, RIDGE)
+    slope, offset = np.split(np.insert(fitted.weights, t.shape[1], fitted.offset), 2)
+    others, t = scores[~targets], t[~targets]
+    mean = np.linalg.lstsq(t, others, 1e-6)[0]
+    spread = np.linalg.lstsq(t, np.abs(others - t @ mean), 1e-6)[0]
+    return np.stack([slope, offset - middle * slope, mean, spread])
+
+
+def fit_calibration(
+    scores: np.ndarray, targets: np.ndarray, lengths: Lengths, smallest_rate: float
+) -> DurationCalibration:
+    """Where the data is too thin for a map that rises at every length, a simpler one takes its place."""
+    shortest, longest = np.quantile(lengths.test_seconds, [0.01, 0.99])
+    limits = np.array([shortest, longest, lengths.enrol_count.max()])
+    x, y, u, _ = _coordinates(limits, lengths)
+    ends = np.meshgrid(*([values.min(), values.max()] for values in (x, y, u)))
+    corners = _design(*(end.ravel() for end in ends))
+    rates = np.exp(np.linspace(_logit(smallest_rate), _logit(0.99), TAIL_POINTS))
+    rates /= 1 + rates
+    fitted: list[tuple[np.ndarray, np.ndarray]] = []
+    for t in _design(0 * x, 0 * y, 0 * u), _design(0 * x, 0 * y, u), _design(x, y, u):
+        weights = _fit(scores, targets, t)
+        if (corners @ weights[[SLOPE, SPREAD]].T > 0).all():
+            mean, spread = weights[[MEAN, SPREAD]] @ t[~targets].T
+            fitted.append((weights, np.quantile((scores[~targets] - mean) / spread, 1 - rates)))
+        elif fitted:
+            fitted.append(fitted[-1])
+        else:
+            raise InputError("recordings of one speaker score no higher than those of two")
+    weights, tails = map(np.stack, zip(*fitted[1:], strict=True))
+    return DurationCalibration(limits, weights, rates, tails)
