@@ -90,7 +90,7 @@ def row_moments(
 
 
 def _by_channel(sums: list[Tensor]) -> list[Tensor]:
-    return [tf.reduce_sum(tf.reshape(x, [-1, x.shape[-1]]), 0) for x in sums]
+    return [tf.reduce_sum(x, list(range(x.shape.rank - 1))) for x in sums]
 
 
 def _input(z: Tensor, bias: Tensor | None) -> Tensor:

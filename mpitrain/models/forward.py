@@ -1,7 +1,7 @@
 """The training pass of a network, cut at the embeddings: forward now, backward when their gradient comes."""
 
-from collections.abc import Callable, Collection, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,18 @@ from mpitrain.models.training_layers import TrainingLayers
 Backward = Callable[[Tensor], Tensor]
 """From the embeddings' gradient to a vector in the network's layout: the gradient of each weight, and these
 rows' share of each observed statistic."""
+DEEP = 400
+"""With more arrays than this, TensorFlow's graph optimiser takes far longer than it saves."""
+
+
+@contextmanager
+def _unoptimised() -> Iterator[None]:
+    before = tf.config.optimizer.get_experimental_options().get("disable_meta_optimizer", False)
+    tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
+    try:
+        yield
+    finally:
+        tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": before})
 
 
 class TrainingPass:
@@ -45,6 +57,8 @@ class TrainingPass:
         # An XLA program cannot call the host. So with sums over ranks, the pieces between them are compiled.
         self._in_pieces = kernels == "xla" and sum_over_ranks is not None
         self._whole = kernels == "xla" and not self._in_pieces
+        deep = kernels == "cpu" and network.masks and len(network.layout.slots) > DEEP
+        self._running = _unoptimised if deep else nullcontext
         self._graph = tf.function(self._trace, autograph=False)
         """Traced once for each crop length, because the kernels need static shapes."""
         self.programs: dict[tuple[tf.TensorSpec, ...], Programs] = {}
@@ -101,11 +115,14 @@ class TrainingPass:
             programs = self.compiled(specs, row_weights is not None)
             embeddings, *kept = programs.forward(*arguments)
             return embeddings, lambda dembeddings: programs.backward(dembeddings, vector, *kept)
-        with tf.GradientTape(watch_accessed_variables=False) as tape:
+        with tf.GradientTape(watch_accessed_variables=False) as tape, self._running():
             tape.watch(vector)
             embeddings = self._graph(vector, *inputs)
 
         def backward(dembeddings: Tensor) -> Tensor:
-            return tape.gradient(embeddings, vector, dembeddings) if self._moving else tf.zeros_like(vector)
+            if not self._moving:
+                return tf.zeros_like(vector)
+            with self._running():
+                return tape.gradient(embeddings, vector, dembeddings)
 
         return embeddings, backward

@@ -1,5 +1,6 @@
 """The flat parameter vector on the device, which compiled functions slice and join."""
 
+import functools
 from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
@@ -23,18 +24,22 @@ class FlatLayout(Layout):
         return np.repeat(np.array([value(slot) for slot in self.slots], np.float32), self._rows)[:, None]
 
     def split(self, vector: Tensor) -> dict[str, Tensor]:
-        parts = tf.split(vector, [ROW * rows for rows in self._rows]) if self.slots else []
+        """In few operations: a deep network has a thousand arrays, and each operation slows the first step."""
+        sizes = [size for slot in self.slots for size in (slot.size, -slot.size % ROW)]
+        parts = tf.split(vector, sizes)[::2] if self.slots else []
         return {
-            slot.name: tf.reshape(part[: slot.size] if slot.size % ROW else part, slot.shape)
+            slot.name: part if len(slot.shape) == 1 else tf.reshape(part, slot.shape)
             for slot, part in zip(self.slots, parts, strict=True)
         }
 
     def join(self, tensors: Mapping[str, Tensor | None]) -> Tensor:
         """With zeros where `tensors` has nothing."""
-        parts = [tf.zeros(0)]
+        zeros = functools.cache(tf.zeros)
+        parts = [zeros(0)]
         for slot in self.slots:
-            tensor = tensors.get(slot.name)
-            parts.append(tf.zeros(slot.size) if tensor is None else tf.reshape(tensor, [-1]))
+            if (tensor := tensors.get(slot.name)) is None:
+                tensor = zeros(slot.size)
+            parts.append(tensor if tensor.shape == (slot.size,) else tf.reshape(tensor, [-1]))
             if padding := -slot.size % ROW:
-                parts.append(tf.zeros(padding))
+                parts.append(zeros(padding))
         return tf.concat(parts, 0)
