@@ -24,7 +24,7 @@ class FlatLayout(Layout):
         return np.repeat(np.array([value(slot) for slot in self.slots], np.float32), self._rows)[:, None]
 
     def split(self, vector: Tensor) -> dict[str, Tensor]:
-        """In few operations: a deep network has a thousand arrays, and each operation slows the first step."""
+        """In few operations, since each slows the first step, and a deep network has a thousand arrays."""
         sizes = [size for slot in self.slots for size in (slot.size, -slot.size % ROW)]
         parts = tf.split(vector, sizes)[::2] if self.slots else []
         return {

@@ -21,7 +21,8 @@ log = logging.getLogger(__name__)
 
 
 def _require_same_network(config: Config, network: Network, init: StoredModel) -> None:
-    if any(np.shape(init.weights.get(slot.name, [])) != slot.shape for slot in network.layout.slots):
+    fits = all(np.shape(init.weights.get(slot.name, [])) == slot.shape for slot in network.layout.slots)
+    if not fits or config.model.variance != init.model.variance:
         theirs = ", ".join(f"{key}: {value}" for key, value in init.model.model_dump().items())
         raise InputError(
             f"train.init: the network of {config.train.init} ({theirs}) is not this config's. "

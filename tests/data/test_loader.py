@@ -45,6 +45,18 @@ def test_rows_are_the_planned_crops_less_their_mean_and_short_ones_repeat(tmp_pa
             np.testing.assert_allclose(row, crop - crop.mean(axis=0), atol=1e-5)
 
 
+def test_speechbrains_crops_are_in_decibels_down_to_80_below_their_peak(tmp_path):
+    arrays = {key: 10 * x for key, x in sets.matrices(frames=(30, 50)).items()}
+    opened, planner, loader = sets.loader(sets.stored(tmp_path, arrays), features={"kind": "speechbrain"})
+    plan = planner.plan(1)
+    rows = loader.features(loader.load(plan, range(8)).payload)
+    for row, i, start in zip(rows, plan.utterances, plan.starts, strict=True):
+        crop = 10 * np.log10(np.exp(arrays[opened.id(i)][start : start + 20].astype("d")))
+        assert np.ptp(crop) > 80
+        crop = np.maximum(crop, crop.max() - 80)
+        np.testing.assert_allclose(row, crop - crop.mean(axis=0), atol=1e-3)
+
+
 @pytest.mark.parametrize("normalise", ["crop", "sliding", "global"])
 def test_same_bits_for_any_slices_and_residency_even_with_bad_utterances(tmp_path, normalise):
     arrays, rng = sets.matrices(dim=19, frames=(20, 120)), np.random.default_rng(1)

@@ -48,11 +48,14 @@ def run(comm, folder, name, settings):
 def main(folder):
     everyone = world()
     start_tensorflow(everyone, 1, built_in=True)
-    make_shallow(pytest.MonkeyPatch())
     for name, (ranks, settings) in json.loads((folder / "cases.json").read_text()).items():
         comm = everyone.split(everyone.rank < ranks)
         if everyone.rank < ranks:
-            run(comm, folder, name, settings)
+            with pytest.MonkeyPatch.context() as patch:
+                make_shallow(patch)
+                if "model.name=campplus" in settings:
+                    patch.setattr("mpitrain.models.forward.DEEP", 0)  # As at its real depth.
+                run(comm, folder, name, settings)
     everyone.barrier()
 
 

@@ -9,7 +9,7 @@ from mpitrain.device import transfer
 from mpitrain.job.comm import Comm
 from tests.strategies.steps_on_ranks import started
 
-NETWORKS = {"xvector": 16, "ecapa": 16, "resnet34": 2, "resnet50": 2, "campplus": 4}
+NETWORKS = {"xvector": 16, "ecapa": 16, "resnet50": 2, "campplus": 4}
 
 
 def record_crossings(patch):

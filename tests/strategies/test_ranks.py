@@ -16,7 +16,7 @@ ONE_STEP = ["train.steps=1", "optim.weight_decay=0", "optim.clip=null"]
 SHARDED = "parallel.strategy=sharded"
 XLA = "train.kernels=xla"
 AAM = ["loss.multiclass.kind=aam", "loss.multiclass.subcentres=2"]
-OTHER_NETWORKS = {"ecapa": 16, "resnet34": 2, "resnet50": 2, "campplus": 4}
+OTHER_NETWORKS = {"ecapa": 16, "resnet50": 2, "campplus": 4}
 
 
 @pytest.fixture

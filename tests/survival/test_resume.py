@@ -76,9 +76,20 @@ def test_sigterm_and_ctrl_c_save_at_the_next_step(folder, monkeypatch, number):
     assert steps_saved(folder / "run") == [0, 2]
 
 
-def test_an_augmented_sharded_run_in_bfloat16_resumes_to_the_same_bits(new_folder):
-    parts = [f"augment.{part}.probability=0.5" for part in ("reverb", "noise", "babble", "specaugment")]
-    keys = *PLAIN, *parts, "augment.speeds=[0.9]", "parallel.strategy=sharded", "train.precision=bfloat16"
+AUGMENTED = [f"augment.{part}.probability=0.5" for part in ("reverb", "noise", "babble", "specaugment")]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        [*AUGMENTED, "augment.speeds=[0.9]", "parallel.strategy=sharded", "train.precision=bfloat16"],
+        ["model.name=campplus", "model.width=2"],
+        ["model.name=resnet50", "model.width=2"],
+    ],
+    ids=["augmented, sharded and in bfloat16", "campplus", "resnet50"],
+)
+def test_a_run_resumes_to_the_same_bits(shallow, new_folder, settings):
+    keys = *PLAIN, *settings
     calm, folder = new_folder(), new_folder()
     train_here(calm, *keys)
     rewind(calm / "run", 5, folder / "run")

@@ -54,8 +54,9 @@ def test_fine_tuning_on_other_speakers_with_frozen_frames(here, caplog):
     assert changed(first.weights, tuned.weights, "frames.") == {False}
     assert changed(first.weights, tuned.weights, "segment.1.") == {True}
     assert train("train.steps=4", config="tune.yaml").step == 4
-    with pytest.raises(InputError, match="is not this config's"):
-        train("run_dir=wide", "train.init=first", "model.width=24")
+    for change in "model.width=24", "model.variance=unbiased":
+        with pytest.raises(InputError, match="is not this config's"):
+            train("run_dir=other", "train.init=first", change)
 
 
 @pytest.mark.parametrize("made_for", ["this network", "another", "unknown"])
