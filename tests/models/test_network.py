@@ -12,6 +12,7 @@ from mpitrain.models.network import Network
         ("ecapa", 6_190_720, 192),
         ("resnet34", 6_634_336, 256),
         ("campplus", 7_176_224, 512),
+        ("resnet50", 11_131_360, 256),
     ],
 )
 def test_sizes_are_those_of_wespeakers_networks(name, parameters, dim):
