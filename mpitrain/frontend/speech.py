@@ -14,8 +14,8 @@ from mpitrain.frontend.record import FrontEnd
 DECIBEL = math.log(10) / 10
 LOUDEST = 10
 """The reference is the level of the tenth loudest frame, so that a click does not set it."""
-QUIET, RAMP = 30 * DECIBEL, 10 * DECIBEL
-"""A frame counts in full down to 20 dB below the reference, and not at all from 30 dB below it."""
+QUIET, RAMP = 40 * DECIBEL, 10 * DECIBEL
+"""A frame counts in full down to 30 dB below the reference, and not at all from 40 dB below it."""
 
 
 def level_columns(frontend: FrontEnd) -> tuple[int, float] | None:

@@ -136,7 +136,7 @@ def test_every_command_gives_the_same_ratio_with_no_flag(
 def test_silence_around_a_recording_changes_nothing(model):
     speech, other = WAVES["s0-0"][:16000], WAVES["s0-1"]
     assert model.score(np.pad(speech, 48000), other) == pytest.approx(model.score(speech, other), abs=1e-3)
-    hiss = np.random.default_rng(0).normal(0, 1e-3, 48000)
+    hiss = np.random.default_rng(0).normal(0, 3e-4, 48000)  # About 45 dB below the bursts, in the lower bins.
     # The bursts sound while the sine is above -0.2, and a frame reaches 25 ms beyond each.
     assert model.speech_seconds(speech) == pytest.approx(0.56, abs=0.06)
     for same in np.r_[hiss, speech, hiss], speech / 30:
