@@ -82,4 +82,4 @@ def test_only_comm_imports_mpi4py():
 def test_the_light_packages_load_neither_tensorflow_nor_mpi():
     names = [".".join(module.with_suffix("").parts) for module in MODULES if owner(module) in LIGHT]
     blocked = "import sys; sys.modules.update(tensorflow=None, keras=None, mpi4py=None)"
-    python("-c", "\n".join([blocked, *(f"import mpitrain.{name}" for name in names)]))
+    python("-c", "\n".join([blocked, *(f"__import__('mpitrain.{name}')" for name in names)]))
