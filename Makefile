@@ -36,9 +36,11 @@ test: lint
 	"$(BIN)/pytest" --quiet --numprocesses 3 --dist worksteal
 
 # DATA is a data directory with audio. Without it, synthetic voices stand in.
+# BASELINE is a checkout of another version, to compare with.
 bench: install .venv-peer/installed
-	"$(BIN)/python" scripts/bench/step.py $(if $(DATA),"$(DATA)")
+	"$(BIN)/python" scripts/bench/step.py $(if $(DATA),"$(DATA)") $(if $(BASELINE),--baseline "$(BASELINE)")
 	"$(BIN)/python" scripts/bench/loading.py $(if $(DATA),"$(DATA)")
+	$(if $(BASELINE),"$(BIN)/python" scripts/bench/loading.py $(if $(DATA),"$(DATA)") --baseline "$(BASELINE)")
 	"$(BIN)/python" scripts/bench/index.py
 	"$(BIN)/python" scripts/bench/drawing.py
 	"$(BIN)/python" scripts/bench/scoring.py

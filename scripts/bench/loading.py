@@ -1,8 +1,8 @@
 """What loading and augmentation cost in the standard step of the real `mpitrain train`, on two ranks.
 
 DATA is a data directory with audio; without it, synthetic voices stand in. Needs the `test` extra.
-With --baseline, it prints instead the speed under augmentation beside that of another checkout, and the host
-cores that feed a GPU.
+It also prints how many host cores feed a GPU. With --baseline, it prints instead the speed under augmentation
+beside that of another checkout.
 """
 
 import argparse
@@ -122,7 +122,7 @@ def loading_seconds(case: str, work: Path, kernels: str, overrides: list[str]) -
 
 
 def print_header(*names: str) -> None:
-    print("|", " | ".join(names), "|\n" + "|---" * len(names) + "|")
+    print("\n|", " | ".join(names), "|\n" + "|---" * len(names) + "|")
 
 
 def print_cases(args: argparse.Namespace, work: Path) -> None:
@@ -153,12 +153,11 @@ def print_beside_baseline(args: argparse.Namespace, work: Path) -> None:
     ]
     *rates, plain = map(statistics.median, zip(*rounds, strict=True))
     print_header("Segments per second", "Baseline", "This checkout", "Ratio")
-    for name, (theirs, ours) in {
-        "`model.width=8`, 128 segments, one rank of two threads; the VoxCeleb configs' augmentation": rates[
-            :2
-        ],
-        "The standard step; speeds, and reverberation, noise, babble and masks on every segment": rates[2:],
-    }.items():
+    names = (
+        "`model.width=8`, 128 segments, one rank of two threads; the VoxCeleb configs' augmentation",
+        "The standard step; speeds, and reverberation, noise, babble and masks on every segment",
+    )
+    for name, theirs, ours in zip(names, rates[::2], rates[1::2], strict=True):
         print(f"| {name} | {theirs:,.0f} | {ours:,.0f} | {ours / theirs:.2f} |")
     print(
         f"\nWithout augmentation the standard step takes in {plain:,.0f}: it keeps {rates[3] / plain:.0%}.\n"
@@ -193,9 +192,9 @@ def main() -> None:
             prepare(args.data, work, args.baseline)
         if args.baseline:
             print_beside_baseline(args, work)
-            print_host_cores(args, work)
         else:
             print_cases(args, work)
+            print_host_cores(args, work)
 
 
 if __name__ == "__main__":

@@ -108,7 +108,7 @@ def matmul_limit(precision: str) -> Result:
 
 
 def xvector(bench: Bench) -> None:
-    head("x-vector", "mpitrain", "DDP", "`torch.compile`", "Share of the matmul limit", "MiB a rank")
+    head("x-vector", "mpitrain", "DDP", "`torch.compile`", "Share of the matmul limit", "MiB per rank")
     for precision in dict.fromkeys(["float32", bench.precision]):
         ours, *peers, limit = bench.alternate(
             lambda p=precision: bench.ours(f"train.precision={p}"),
@@ -127,7 +127,7 @@ def xvector(bench: Bench) -> None:
 
 
 def networks(bench: Bench) -> None:
-    head(bench.precision, "mpitrain", "DDP", "MiB a rank")
+    head(bench.precision, "mpitrain", "DDP", "MiB per rank")
     for name in "ecapa", "resnet34", "campplus":
         ours, peer = bench.alternate(
             lambda name=name: bench.ours(f"model.name={name}", steps=4),
@@ -168,7 +168,7 @@ def side_by_side(bench: Bench) -> Result:
 
 
 def scaling(bench: Bench) -> None:
-    head(bench.precision, "Step", "Segments a second and core, against one rank")
+    head(bench.precision, "Step", "Throughput per core, against one rank")
     cases = {
         "1 rank, 32 segments": lambda: bench.ours("batch.size=32", ranks=1),
         "2 separate jobs of 1 rank, at once": lambda: side_by_side(bench),
@@ -183,14 +183,14 @@ def scaling(bench: Bench) -> None:
 
 
 def lengths(bench: Bench) -> None:
-    head(f"`batch.frames`, {bench.precision}", "Step, scaled to 200 frames", "MiB a rank")
+    head(f"`batch.frames`, {bench.precision}", "Step, scaled to 200 frames", "MiB per rank")
     cases = {"200": bench.ours, "[200, 400]": lambda: bench.ours("batch.frames=[200,400]", steps=30)}
     for name, result in zip(cases, bench.alternate(*cases.values()), strict=True):
         row(name, f"{result.seconds:.3f} s", f"{result.mebibytes:.0f}")
 
 
 def groups(bench: Bench) -> None:
-    head("`batch.size`, with `batch.group: 32`", "MiB a rank", "Against 64")
+    head("`batch.size`, with `batch.group: 32`", "MiB per rank", "Against 64")
     settings = "batch.group=32", "batch.per_speaker=8"
     results = {size: bench.ours(*settings, f"batch.size={size}", steps=1) for size in (64, 640)}
     for size, result in results.items():
