@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 START = "start/"
 """Prefix of a head's constants that checkpoints keep, and the model leaves out."""
 START_MEAN = START + "embedding.mean"
-"""The mean that train.init subtracts in scoring. Only a run whose model keeps it has this constant."""
+"""The mean that train.init subtracts in scoring. A run has this constant only if it suits its model too."""
 Measures = dict[str, float | None]
 """By name. None is what the config or the data leave undefined."""
 

@@ -28,7 +28,7 @@ def values_from_start(
     embedder: Embedder,
     comm: Comm,
 ) -> Weights:
-    """The heads' values that follow from the start's embeddings, and its mean if that stays. Collective."""
+    """The heads' values that follow from the start's embeddings, and its mean if that may stay. Collective."""
 
     @functools.cache
     def embedded() -> tuple[np.ndarray, np.ndarray]:
@@ -42,8 +42,7 @@ def values_from_start(
             )
         return found.spans[:, 0], found.vectors
 
-    # Zeros mean a plain cosine, as other toolkits score. Distillation keeps the start's embedding space,
-    # whose mean is better known than that of a few new speakers.
+    # Zeros mean a plain cosine, as other toolkits score. Distillation keeps the start's embedding space.
     mean = init.weights["embedding.mean"]
     arrays = {START_MEAN: mean} if config.loss.distillation.weight or not mean.any() else {}
     for head in heads:

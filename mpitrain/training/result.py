@@ -20,6 +20,8 @@ log = logging.getLogger(__name__)
 
 MEAN_UTTERANCES = 512
 """The training embeddings' mean is taken over so many, evenly spread. Its error is 4% of their deviation."""
+MEAN_SPEAKERS = 100
+"""The mean of fewer speakers is mostly their own voices, so the start's mean serves better."""
 
 
 def weights_of(arrays: Weights) -> Weights:
@@ -88,7 +90,7 @@ def write_result(setup: Setup, comm: Comm, folder: RunFolder) -> None:
             steps = _whole(folder.checkpoints, steps, setup.state.step)
             weights = average(folder.checkpoints, steps)
     weights = share_arrays(comm, weights)
-    kept = setup.constants.get(START_MEAN)
+    kept = setup.constants.get(START_MEAN) if len(setup.task.corpus.speakers) < MEAN_SPEAKERS else None
     weights["embedding.mean"] = _mean_embedding(setup, comm, weights) if kept is None else kept
     method = _scoring_method(setup)
     model = StoredModel(

@@ -97,9 +97,14 @@ def test_the_start_is_step_0_and_a_worse_result_gets_a_warning(start, caplog):
     assert reported == pytest.approx([eer(start) - 0.02, eer(model) - 0.02], abs=0.021)
 
 
-def test_a_trained_start_keeps_its_mean_under_distillation(here, trained):
+def test_the_starts_mean_stays_unless_there_are_many_speakers(here, trained):
     write_model(Path("start"), trained)
     assert np.array_equal(tune("train.steps=0").weights["embedding.mean"], trained.weights["embedding.mean"])
+    many = {name: x[:40] for name, x in speech(range(100), [0]).items()}
+    sets.stored(Path("many"), many)
+    model, x = tune("train.steps=0", "data.train=many", "run_dir=other"), np.stack(list(many.values()))
+    expected = Network(model.model, x.shape[2]).embed(trained.weights, x - x.mean(1, keepdims=True))
+    assert model.weights["embedding.mean"] == pytest.approx(np.mean(expected, 0), abs=1e-4)
 
 
 ON_RANKS = """
