@@ -8,7 +8,7 @@ batch:
   per_speaker: null
   frames: 200
 loss:
-  multiclass: {weight: 0.3, kind: aam, margin: 0.2, margin_ramp: [0, 0], start: means}
+  multiclass: {weight: 2, kind: aam, margin: 0.35, margin_ramp: [0, 0], start: means}
   distillation: {weight: 1}
   dplda: {weight: 0}
 optim:
@@ -18,6 +18,9 @@ optim:
   schedule: cosine
   warmup: 0.1
   freeze_statistics: true
+  # Only the layers after pooling learn, which is the safe choice. For audio that is unlike what the model
+  # was trained on, set this to 1 and compare.
+  lr_scale: {frames: 0}
 train:
   init: models/campplus
-  steps: 200
+  steps: 100

@@ -20,7 +20,7 @@ from tests.training.conftest import make_here, speech
 from tests.training.running import check, train
 
 SMALL = ["train.init=start", "data.train=others", "batch.size=12", "batch.frames=32"]
-SMALL += ["run_dir=run", "train.precision=float32", "parallel.threads=1"]
+SMALL += ["run_dir=run", "optim.lr_scale.frames=1", "train.precision=float32", "parallel.threads=1"]
 RECIPE = ROOT / "configs/fine-tune.yaml"
 OTHERS = speech(range(20, 30), range(3))
 
