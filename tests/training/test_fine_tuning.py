@@ -8,8 +8,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from llreval.pav_rocch import PAV, ROCCH
 
 from mpitrain.errors import InputError
+from mpitrain.heads.dev import BINS_PER_UNIT
 from mpitrain.inference.folder import read_model, write_model
 from mpitrain.models.network import Network
 from tests.data import sets
@@ -79,7 +81,7 @@ def test_the_start_is_step_0_and_a_worse_result_gets_a_warning(start, caplog):
     caplog.set_level(logging.INFO, "mpitrain")
     tune("data.dev=dev", "train.steps=0", "run_dir=same")
     assert "for the starting model" in caplog.text and "worse" not in caplog.text
-    harmful = ["data.dev=dev", "optim.lr=1", "optim.schedule_steps=4"]
+    harmful = ["data.dev=dev", "optim.lr=0.1", "optim.schedule_steps=4"]
     tune(*harmful, "train.steps=2")
     caplog.clear()
     shutil.rmtree("start")
@@ -88,13 +90,13 @@ def test_the_start_is_step_0_and_a_worse_result_gets_a_warning(start, caplog):
 
     def eer(model):
         x, (i, j) = directions(model, speech(range(12), range(5, 8))), np.triu_indices(36, 1)
-        is_target = (i // 3 == j // 3)[np.argsort((x[i] * x[j]).sum(1))]
-        return np.maximum(is_target.cumsum() / 36, 1 - (~is_target).cumsum() / 594).min()
+        # The dev check counts scores in bins, which shows when the embeddings have collapsed.
+        scores = np.floor(np.arcsinh((x[i] * x[j]).sum(1, dtype="d")) * BINS_PER_UNIT)
+        return ROCCH(PAV(scores, (i // 3 == j // 3).astype(int))).EER()
 
     (warning,) = (record.message for record in caplog.records if "worse than its start" in record.message)
     reported = [float(word.strip("%.")) / 100 for word in warning.split() if "%" in word]
-    # The convex hull lies a little under the staircase.
-    assert reported == pytest.approx([eer(start) - 0.02, eer(model) - 0.02], abs=0.021)
+    assert reported == pytest.approx([eer(start), eer(model)], abs=0.003)
 
 
 def test_the_starts_mean_stays_unless_there_are_many_speakers(here, trained):
