@@ -1,7 +1,8 @@
 """A pull towards the starting model: 1 − cos between a segment's embedding and its utterance's target.
 
-The target is train.init's embedding of the whole utterance, without augmentation. So one term keeps what
-that model knows, and teaches it to see through the augmentation. Both sides are taken about the model's mean.
+The target is train.init's embedding of the whole utterance, without augmentation. So one term holds the
+network to that model's space, and teaches it to undo the augmentation.
+Both sides are taken about the model's mean.
 """
 
 from collections.abc import Mapping

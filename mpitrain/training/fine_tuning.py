@@ -28,7 +28,7 @@ def values_from_start(
     embedder: Embedder,
     comm: Comm,
 ) -> Weights:
-    """The heads' values that follow from the start's embeddings, and its mean if that may stay. Collective."""
+    """The heads' values from the start's embeddings, and its mean if that may stay. Collective."""
 
     @functools.cache
     def embedded() -> tuple[np.ndarray, np.ndarray]:
@@ -60,5 +60,5 @@ def report_change(config: Config, before: float, after: float | None) -> None:
         log.warning(
             f"the result is worse than its start: the EER on {config.data.dev} rose from {before:.2%} to "
             f"{after:.2%}. Keep using {config.train.init}, or start a new run with a lower optim.lr, fewer "
-            "steps or a higher loss.distillation.weight."
+            "steps or optim.lr_scale.frames=0."
         )

@@ -50,7 +50,7 @@ def tune(*overrides):
 def directions(model, utterances):
     network = Network(model.model, model.frontend.dim)
     x = np.concatenate([network.embed(model.weights, (x - x.mean(0))[None]) for x in utterances.values()])
-    return x / np.linalg.norm(x, axis=1, keepdims=True)
+    return x / np.linalg.norm(x.astype("d"), axis=1, keepdims=True)
 
 
 def test_a_class_layer_starts_at_the_speakers_means_and_the_start_keeps_its_scoring(start):
@@ -91,7 +91,7 @@ def test_the_start_is_step_0_and_a_worse_result_gets_a_warning(start, caplog):
     def eer(model):
         x, (i, j) = directions(model, speech(range(12), range(5, 8))), np.triu_indices(36, 1)
         # The dev check counts scores in bins, which shows when the embeddings have collapsed.
-        scores = np.floor(np.arcsinh((x[i] * x[j]).sum(1, dtype="d")) * BINS_PER_UNIT)
+        scores = np.floor(np.arcsinh((x[i] * x[j]).sum(1)) * BINS_PER_UNIT)
         return ROCCH(PAV(scores, (i // 3 == j // 3).astype(int))).EER()
 
     (warning,) = (record.message for record in caplog.records if "worse than its start" in record.message)
