@@ -22,6 +22,7 @@ from mpitrain.scoring import gallery as gallery_module
 from mpitrain.scoring.adaptation import pairing
 from tests.data import sets
 from tests.inference.stored import assert_close, make_model
+from tests.launch import mpitrain as launch
 from tests.scoring.samples import command, command_json, score
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -217,6 +218,17 @@ def test_a_gallery_is_added_to_searched_and_removed_from(simple, plain, wav, tmp
     gallery.remove("s1")
     gallery.save()
     assert list(model.gallery(path)) == ["s2", "Zo\u00eb K"]
+
+
+def test_two_ranks_adapt_and_enrol_as_one_does(simple, plain, data, wav, tmp_path, capsys):
+    launch("adapt", plain, data, tmp_path / "model", "--method", "cosine", ranks=2)
+    launch("enrol", plain, data, tmp_path / "two", ranks=2)
+    command("enrol", plain, data, tmp_path / "one")
+    found, expected = (
+        command_json(capsys, "identify", model, tmp_path / gallery, *wav("s0-2"))["results"][0]["candidates"]
+        for model, gallery in [(tmp_path / "model", "two"), (simple, "one")]
+    )
+    assert found == [own | {"score": pytest.approx(own["score"], rel=0.01, abs=0.01)} for own in expected]
 
 
 def test_a_gallery_refuses_another_model_and_damage_and_survives_a_failed_write(
