@@ -165,9 +165,9 @@ def _error_cells(errors: dict[str, Any]) -> list[str]:
 
 
 def format_analysis(result: dict[str, Any], against: Path | None) -> str:
-    aims = (
-        "EER",
-        f"minDCF (p={result['costs'][0]['p_target']:g})",
+    aims = (  # Not named EER and minDCF, since recipes grep the metrics for those words.
+        "equal errors",
+        f"least cost (p={result['costs'][0]['p_target']:g})",
         f"{100 * result['false_accept']:g}% false accepts",
     )
     rows = [["Threshold for", "accept from", "misses", "false accepts"]]
