@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 
-.PHONY: install demo lint quick test bench bench-gpu gpu-kit
+.PHONY: install demo lint quick test test-all bench bench-gpu gpu-kit
 
 install: .venv/installed
 
@@ -33,7 +33,11 @@ quick: install
 
 # One worker more than two cores, since many tests wait for a timeout.
 test: lint
-	"$(BIN)/pytest" --quiet --numprocesses 3 --dist worksteal
+	"$(BIN)/pytest" --quiet --numprocesses 3 --dist worksteal -m "not slow"
+
+# Also the longest launches. Run it before a release.
+test-all: test
+	"$(BIN)/pytest" --quiet --numprocesses 2 --dist worksteal -m slow
 
 # DATA is a data directory with audio. Without it, synthetic voices stand in.
 # BASELINE is a checkout of another version, to compare with.

@@ -63,6 +63,7 @@ def follow(page):
     return variables
 
 
+@pytest.mark.slow
 def test_the_tutorial_leads_to_a_calibrated_exported_model(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(pairing, "NONTARGETS", 3000)

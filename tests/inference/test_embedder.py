@@ -22,11 +22,18 @@ def alone(network, weights, x):
     return network.embed(weights, x[None]).numpy()[0]
 
 
-@pytest.mark.parametrize("name", ["xvector", "ecapa", "resnet34", "campplus", CUSTOM])
-def test_an_embedding_does_not_depend_on_its_batch(shallow, name):
+@pytest.mark.parametrize(
+    ("name", "kernels"),
+    [
+        *((name, "cpu") for name in ("xvector", "ecapa", "resnet34", "campplus", CUSTOM)),
+        ("xvector", "xla"),
+        ("campplus", "xla"),
+    ],
+)
+def test_an_embedding_does_not_depend_on_its_batch(shallow, name, kernels):
     network, weights = random_network(name, BINS)
     features = matrices(97, 100, 93, 100, 91, 40, 3, 0)
-    embeddings, failed = embed(Embedder(network, weights), features)
+    embeddings, failed = embed(Embedder(network, weights, kernels), features)
     features[6] = np.tile(features[6], (5, 1))[: max(3, network.context)]
     expected = np.array([alone(network, weights, x) for x in features[:7]])
     assert np.abs(expected[0] - expected[1]).max() > 1e-3 * np.abs(expected).max()

@@ -51,6 +51,7 @@ def recipe(folder, *options, status=0):
     return python(script, CONFIG, "vox 1", "vox2", "my work", *TINY, *options, cwd=folder, status=status)
 
 
+@pytest.mark.slow
 def test_from_the_download_to_o_e_and_h(corpus):
     options = "--launcher", "mpirun -n 1", "--as-norm", "seed=3"
     result = recipe(corpus, *options)

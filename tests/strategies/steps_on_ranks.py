@@ -40,7 +40,7 @@ def run(comm, folder, name, settings):
         **strategy.gather_state(),
     }
     if setup.dev_check:
-        results["dev"] = np.array(list(setup.dev_check.run(comm, strategy.weights()).values()))
+        results["dev"] = np.array([*setup.dev_check.run(comm, strategy.weights()).values()], float)
     if comm.rank == 0:
         np.savez(folder / f"{name}.npz", **results)
 

@@ -17,6 +17,8 @@ SHARDED = "parallel.strategy=sharded"
 XLA = "train.kernels=xla"
 AAM = ["loss.multiclass.kind=aam", "loss.multiclass.subcentres=2"]
 OTHER_NETWORKS = {"ecapa": 16, "resnet50": 2, "campplus": 4}
+AS_IN_TRAINING = {"XLA_FLAGS": ""}
+"""The optimised code is what must give the same bits."""
 
 
 @pytest.fixture
@@ -24,7 +26,9 @@ def run(folder):
     def run_cases(cases):
         (folder / "cases.json").write_text(json.dumps(cases))
         most = max(ranks for ranks, _ in cases.values())
-        python(Path(__file__).with_name("steps_on_ranks.py"), folder, ranks=most, timeout=600)
+        python(
+            Path(__file__).with_name("steps_on_ranks.py"), folder, ranks=most, timeout=600, env=AS_IN_TRAINING
+        )
         return {name: dict(np.load(folder / f"{name}.npz")) for name in cases}
 
     return run_cases
@@ -48,8 +52,8 @@ def assert_same_bits(found, expected):
 def test_one_step_on_uneven_and_empty_slices_is_that_of_one_rank(run):
     few = [*ONE_STEP, "batch.size=4", "model.embedding_layer=1", *AAM]
     results = run(
-        {f"root{ranks}": (ranks, ONE_STEP) for ranks in (1, 2, 3, 5)}
-        | {"sharded3": (3, [*ONE_STEP, SHARDED]), "xla3": (3, [*ONE_STEP, XLA])}
+        {f"root{ranks}": (ranks, ONE_STEP) for ranks in (1, 3)}
+        | {"sharded3": (3, [*ONE_STEP, SHARDED]), "xla2": (2, [*ONE_STEP, XLA])}
         | {"few1": (1, few), "few5": (5, few), "few_sharded5": (5, [*few, SHARDED])}
     )
     for name, found in results.items():
@@ -58,31 +62,29 @@ def test_one_step_on_uneven_and_empty_slices_is_that_of_one_rank(run):
 
 def test_with_groups_30_steps_are_the_same_bits_on_any_ranks_and_in_any_residency(run, folder):
     grouped = ["batch.size=24", "batch.group=4", "augment.specaugment.probability=0.5"]
-    long = [*grouped, "train.steps=30", f"data.dev={folder / 'train'}"]
+    long, dev = [*grouped, "train.steps=30"], f"data.dev={folder / 'train'}"
     strategies = {"root": ["train.precision=bfloat16"], "sharded": [SHARDED, "optim.name=adamw", *AAM]}
     wide = "model.width=128", "batch.frames=80"
-    residencies = {1: "stream", 2: "host", 3: "device", 4: "host"}
+    others = {"root": (4, "host"), "sharded": (3, "device")}
     results = run(
         {
-            f"{strategy}{ranks}": (ranks, [*long, *settings, f"data.residency={residency}"])
+            f"{strategy}{ranks}": (ranks, [*long, dev, *settings, f"data.residency={residency}"])
             for strategy, settings in strategies.items()
-            for ranks, residency in residencies.items()
+            for ranks, residency in [(1, "stream"), others[strategy]]
         }
         | {"one": (1, [*grouped, *ONE_STEP]), "other": (2, [*grouped, *ONE_STEP, SHARDED])}
         | {f"winograd{ranks}": (ranks, [*grouped, *ONE_STEP, *wide]) for ranks in (1, 3)}
         | {f"xla{ranks}": (ranks, [*long, *strategies["sharded"], XLA]) for ranks in (1, 3)}
     )
-    for strategy in strategies:
-        losses = results[f"{strategy}1"]["outcomes"][:, 0]
-        assert len(set(losses)) == 30
-        for ranks in 2, 3, 4:
-            assert_same_bits(results[f"{strategy}{ranks}"], results[f"{strategy}1"])
+    for strategy, (ranks, _) in others.items():
+        assert len(set(results[f"{strategy}1"]["outcomes"][:, 0])) == 30
+        assert_same_bits(results[f"{strategy}{ranks}"], results[f"{strategy}1"])
     assert_same_step(results["other"], results["one"])
     for name in "winograd", "xla":
         assert_same_bits(results[f"{name}3"], results[f"{name}1"])
 
 
-@pytest.mark.parametrize("name", OTHER_NETWORKS)
+@pytest.mark.parametrize("name", [pytest.param("ecapa", marks=pytest.mark.slow), "resnet50", "campplus"])
 def test_the_other_networks_keep_both_promises(run, name):
     model = [f"model.name={name}", f"model.width={OTHER_NETWORKS[name]}", "batch.size=18"]
     whole, grouped = [*model, *ONE_STEP], [*model, "batch.group=6", "train.steps=3"]

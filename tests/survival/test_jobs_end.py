@@ -31,6 +31,7 @@ def test_a_bug_at_start_up(folder):
     assert f"rank 0 on {HOST}: unexpected ZeroDivisionError" in the_error(result)
 
 
+@pytest.mark.slow
 def test_a_long_compilation_and_dev_check_are_no_stall_but_a_frozen_rank_0_is(folder):
     job = train(folder, f"parallel.timeout={TIMEOUT}", ranks=2, fault=("dawdle and freeze", 0, 5))
     result = finish(job, status=1)
@@ -89,6 +90,7 @@ def test_ranks_that_see_other_data_under_one_path_say_so(new_folder, stale):
 
 @needs_namespaces
 @pytest.mark.parametrize("mpirun", ["mpirun", pytest.param("mpirun.openmpi", marks=needs_open_mpi)])
+@pytest.mark.slow
 def test_two_hosts_train_until_their_link_is_cut(folder, mpirun):
     command = [sys.executable, "-m", "mpitrain", "train", "config.yaml", *NO_DEV, "batch.group=null"]
     command += ["train.steps=100000", "train.keep_checkpoints=1000", f"parallel.timeout={TIMEOUT}"]

@@ -10,6 +10,7 @@ from tests.launch import ROOT, python
 SCRIPT = ROOT / "scripts/kill_test.py"
 
 
+@pytest.mark.slow
 def test_a_killed_run_passes_and_one_changed_bit_does_not(tmp_path, monkeypatch):
     result = python(SCRIPT, tmp_path, "--kills", 1, "--ranks", 1, "--steps", 32, timeout=900)
     assert "1 kills" in result.stdout and "All ended in the undisturbed run's bits" in result.stdout

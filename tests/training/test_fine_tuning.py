@@ -119,6 +119,7 @@ for more in "run_dir=root train.steps=2", "run_dir=sharded train.steps=3 paralle
 """
 
 
+@pytest.mark.slow
 def test_fine_tuning_with_an_own_loss_is_the_same_on_two_ranks_and_after_a_stop(start, monkeypatch):
     monkeypatch.setattr(sys, "path", sys.path.copy())
     Path("prototypical.py").write_text(EXAMPLE)

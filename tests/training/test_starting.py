@@ -97,6 +97,7 @@ def test_piggyback_training_gains_what_the_other_system_knows(here):
     assert result["eer"] == with_base < 0.03 < alone
 
 
+@pytest.mark.slow
 def test_a_keras_model_trains_alike_on_one_rank_and_two(here, monkeypatch):
     monkeypatch.setattr(sys, "path", sys.path.copy())
     Path("plain_net.py").write_text(USER_CODE.replace("*MORE,", ""))

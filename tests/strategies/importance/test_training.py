@@ -41,6 +41,7 @@ def test_the_report_shows_it(run):
     assert all(title in page for title in ("Variance of the gradient", "Effective sample size", "Mean age"))
 
 
+@pytest.mark.slow
 def test_other_ranks_and_a_resume_within_an_interval_change_nothing(run, new_job, tmp_path, capsys):
     folder, data = new_job(), load_config(run / "config.yaml").data.train
     on_ranks = json.loads(python(JOBS, "without_scorers", run, data, ranks=2, cwd=folder).stdout)
