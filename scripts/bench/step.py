@@ -128,7 +128,7 @@ def xvector(bench: Bench) -> None:
 
 def networks(bench: Bench) -> None:
     head(bench.precision, "mpitrain", "DDP", "MiB per rank")
-    for name in "ecapa", "resnet34", "campplus":
+    for name in "campplus", "ecapa", "resnet34":
         ours, peer = bench.alternate(
             lambda name=name: bench.ours(f"model.name={name}", steps=4),
             lambda name=name: bench.peer("--model", name, "--precision", bench.precision, steps=4),

@@ -19,7 +19,7 @@ def results():
     from mpitrain.models.network import Network
 
     random = np.random.default_rng(0)
-    features = random.normal(size=(6, 24, 8)).astype("f")
+    features = random.normal(size=(12, 24, 8)).astype("f")
     network = Network(ModelConfig(width=8), 8)
     training = TrainingPass(network, lambda payload: payload[0])
     vector = tf.constant(network.layout.pack(network.initial_weights(0)))

@@ -11,8 +11,8 @@ from mpitrain.models.layers import as_float
 
 WINOGRAD_CHANNELS = 128
 """With fewer, the transforms cost more than the products that they save."""
-WINOGRAD_POSITIONS = 256
-"""With fewer frames in the batch, so does the transform of the kernel."""
+FEW_POSITIONS = 256
+"""With fewer frames in the batch, transforming or rearranging the kernel costs more than it saves."""
 NARROW_OUTPUTS = 128
 """Up to this many taps times outputs, a convolution is as fast as matrix products, and is traced sooner."""
 
@@ -46,11 +46,21 @@ def _over_time(x: Tensor, kernel: Tensor, dilation: int) -> Tensor:
     return product(x, kernel)
 
 
+def _few_rows(x: Tensor, kernel: Tensor, geometry: Geometry) -> Tensor:
+    """One product with the taps side by side, so that the kernel and its gradient are never rearranged."""
+    windows = tf.concat(geometry.windows(x, kernel.shape[0]), 2)
+    y = tf.matmul(as_rows(windows), tf.cast(as_rows(kernel), x.dtype))
+    return tf.reshape(y, [*windows.shape[:2], kernel.shape[-1]])
+
+
 def for_training(x: Tensor, kernel: Tensor, geometry: Geometry) -> Tensor:
     """Needs static shapes."""
     strides, dilation, padding = geometry
     suits_winograd = kernel.shape[0] == 3 and min(kernel.shape[-2:]) >= WINOGRAD_CHANNELS
-    suits_winograd &= x.shape[:-1].num_elements() >= WINOGRAD_POSITIONS
+    is_small = x.shape[:-1].num_elements() < FEW_POSITIONS
+    suits_winograd &= not is_small
+    if is_small and x.shape.rank == 3:
+        return _few_rows(x, kernel, geometry)
     if strides == (1, 1) and x.shape.rank == 3:
         if suits_winograd:
             return winograd(
