@@ -61,8 +61,8 @@ def convolve(x: Tensor, kernel: Tensor, geometry: Geometry) -> Tensor:
     if x.shape.rank == 3:
         image = tf.expand_dims(geometry.pad(x), 0)
         return tf.squeeze(_conv2d(image, tf.expand_dims(kernel, 1), (strides[0], 1), "VALID", dilation), 0)
-    if kernel.shape[0] == 1 and geometry == Geometry(strides=(1, 2)):
-        # oneDNN's gradient of this 1 × 1 convolution can crash. A second tap of zeros avoids that code.
+    if kernel.shape[0] == 1 and strides != (1, 1) and not padding:
+        # oneDNN's gradient of a strided 1 × 1 convolution can crash. A second tap of zeros avoids that code.
         return _conv2d(x, tf.pad(kernel, [[0, 0], [0, 1], [0, 0], [0, 0]]), strides, "SAME", 1)
     # With a stride, SAME would pad by an amount that depends on the length.
     if strides == (1, 1) and 2 * padding == dilation * (kernel.shape[0] - 1):
