@@ -40,16 +40,17 @@ test-all: test
 	"$(BIN)/pytest" --quiet --numprocesses 2 --dist worksteal -m slow
 
 # DATA is a data directory with audio. Without it, synthetic voices stand in.
-# BASELINE is a checkout of another version, to compare with.
+# BASELINE is a checkout of another version, to compare with. ROUNDS=1 takes less than half the time.
+ROUNDS ?= 3
 bench: install .venv-peer/installed
-	"$(BIN)/python" scripts/bench/step.py $(if $(DATA),"$(DATA)") $(if $(BASELINE),--baseline "$(BASELINE)")
-	"$(BIN)/python" scripts/bench/loading.py $(if $(DATA),"$(DATA)")
-	$(if $(BASELINE),"$(BIN)/python" scripts/bench/loading.py $(if $(DATA),"$(DATA)") --baseline "$(BASELINE)")
+	"$(BIN)/python" scripts/bench/step.py --rounds $(ROUNDS) $(if $(DATA),"$(DATA)") $(if $(BASELINE),--baseline "$(BASELINE)")
+	"$(BIN)/python" scripts/bench/loading.py --rounds $(ROUNDS) $(if $(DATA),"$(DATA)")
+	$(if $(BASELINE),"$(BIN)/python" scripts/bench/loading.py --rounds $(ROUNDS) $(if $(DATA),"$(DATA)") --baseline "$(BASELINE)")
 	"$(BIN)/python" scripts/bench/index.py
 	"$(BIN)/python" scripts/bench/drawing.py
 	"$(BIN)/python" scripts/bench/scoring.py
 	"$(BIN)/python" scripts/bench/gallery.py
-	$(if $(DATA),"$(BIN)/python" scripts/bench/extraction.py "$(DATA)")
+	$(if $(DATA),"$(BIN)/python" scripts/bench/extraction.py --rounds $(ROUNDS) "$(DATA)")
 
 bench-gpu: install .venv-peer/installed
 	"$(BIN)/pip" install --quiet --editable ".[cuda]"
