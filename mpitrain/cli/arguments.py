@@ -72,3 +72,11 @@ def add_model_and_data(parser: argparse.ArgumentParser) -> None:
     add("--threads", type=at_least(1), metavar="N", help="as parallel.threads")
     add("--timeout", type=positive, default=600.0, metavar="SECONDS", help="as parallel.timeout")
     add("--kernels", choices=["auto", "cpu", "xla"], default="auto", help="as train.kernels")
+
+
+def add_trial_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--same-gender", action="store_true", help="pair only speakers of one gender, by spk2gender")
+    add("--cross-session", action="store_true", help="pair only utterances of different sessions")
+    add("--trials", metavar="N", type=at_least(2), default=100_000, help="the most trials (default 100000)")
+    add("--seed", metavar="N", type=at_least(0), default=0, help="decides every choice (default 0)")

@@ -25,6 +25,8 @@ COMMANDS = {
     "synth": "write synthetic voices and a config that trains on them",
     "prepare": "make a data directory from folders named after speakers",
     "split": "cut dev utterances and held-out speakers from a data directory",
+    "combine": "make one data directory from several",
+    "trials": "draw a trial list for a data directory",
     "validate": "list every problem of a data directory",
     "features": "compute features and write a data directory with feats.scp",
     "extract": "write the embeddings of a data directory",

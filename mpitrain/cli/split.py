@@ -1,7 +1,7 @@
 import argparse
 from pathlib import Path
 
-from mpitrain.cli.arguments import at_least
+from mpitrain.cli.arguments import add_trial_options, at_least
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -10,10 +10,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for flag, lowest, default, meaning in (
         ("--dev-utterances", 0, 2, "of each training speaker, in whole sessions (default 2; 0: no dev/)"),
         ("--test-speakers", 0, None, "speakers to hold out (default: a tenth; 0: no test/)"),
-        ("--trials", 2, 100_000, "the most lines in test/trials (default 100000)"),
-        ("--seed", 0, 0, "decides every choice (default 0)"),
     ):
         parser.add_argument(flag, metavar="N", type=at_least(lowest), default=default, help=meaning)
+    add_trial_options(parser)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -24,6 +23,8 @@ def run(args: argparse.Namespace) -> None:
         args.out_dir,
         dev_utterances=args.dev_utterances,
         test_speakers=args.test_speakers,
+        same_gender=args.same_gender,
+        cross_session=args.cross_session,
         trials=args.trials,
         seed=args.seed,
     )

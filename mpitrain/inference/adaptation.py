@@ -19,7 +19,7 @@ from mpitrain.inference.shards import Embedded, cut, embed_on_ranks
 from mpitrain.job.activity import activity
 from mpitrain.job.comm import Comm
 from mpitrain.kaldi.datadir import DataDir, read_data_dir
-from mpitrain.kaldi.tables import read_table, spellings
+from mpitrain.kaldi.tables import spellings
 from mpitrain.output import claim_folder
 from mpitrain.scoring.adaptation.adapted import ADAPTED
 from mpitrain.scoring.adaptation.choice import FEWEST_SPEAKERS, FEWEST_TO_CHOOSE, fit_adapted
@@ -90,17 +90,7 @@ def _labels(data: DataDir) -> Labelled:
     def numbers(*columns: list[str]) -> np.ndarray:
         return np.unique([" ".join(row) for row in zip(*columns, strict=True)], return_inverse=True)[1]
 
-    speakers, table = data.speakers or [], data.path / "spk2gender"
-    genders = read_table(table) if table.is_file() else {}
-    gender = [
-        next((genders[form].lower() for form in spellings(name) if form in genders), "") for name in speakers
-    ]
-    # `DataDir` gives an utterance that utt2session omits its own id, and its session is then unknown.
-    omitted = set(data.absent_from("utt2session"))
-    sessions = [
-        "" if name in omitted else own
-        for name, own in zip(data.ids, data.sessions or [""] * len(data), strict=True)
-    ]
+    speakers, sessions, gender = data.speakers or [], data.stated_sessions(), data.genders()
     return Labelled(
         numbers(speakers), numbers(speakers, sessions), numbers(data.originals or data.ids), numbers(gender)
     )

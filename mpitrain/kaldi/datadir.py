@@ -15,7 +15,16 @@ import numpy as np
 from mpitrain.errors import InputError
 from mpitrain.job.activity import activity
 from mpitrain.kaldi.locations import AudioSource, LocationParser, Locations, parse_recording
-from mpitrain.kaldi.tables import StrPath, lone_field, one_spelling, read_lines, repeated, shorten, spellings
+from mpitrain.kaldi.tables import (
+    StrPath,
+    lone_field,
+    one_spelling,
+    read_lines,
+    read_table,
+    repeated,
+    shorten,
+    spellings,
+)
 
 TABLES = (
     "utt2spk",
@@ -104,6 +113,19 @@ class DataDir:
     def absent_from(self, table: str) -> list[str]:
         """The utterances that a table leaves out, if there is that table."""
         return [self.ids[i] for i, line in enumerate(self._lines.get(table, ())) if not line]
+
+    def stated_sessions(self) -> list[str]:
+        """As `sessions`, but "" for an utterance whose session no table states."""
+        omitted = set(self.absent_from("utt2session"))
+        sessions = self.sessions or [""] * len(self)
+        return ["" if name in omitted else own for name, own in zip(self.ids, sessions, strict=True)]
+
+    def genders(self) -> list[str]:
+        """For each utterance its speaker's entry in spk2gender, in lower case. Empty if there is none."""
+        table = self.path / "spk2gender"
+        entries = read_table(table) if table.is_file() else {}
+        known = {form: entry.lower() for name, entry in entries.items() for form in spellings(name)}
+        return [known.get(name, "") for name in self.speakers or []]
 
     def audio(self, i: int) -> AudioSource:
         """With feats.scp, the audio tables are read on first use, so stale ones do no harm until then."""

@@ -26,6 +26,7 @@ WRITE_A_FILE = [
     "metrics scores train/trials --plot {}.svg",
     "enrol run train {}",
     "gallery {} --remove s000",
+    "trials train {}",
 ]
 LOGS = "metrics.jsonl timing.json train.log bad_utterances.tsv"
 RUN = f"{LOGS} done checkpoints/1/a model/model.json STOP STOP.seen .lease.1"
@@ -46,6 +47,7 @@ WRITE_A_FOLDER = {
     "import train/wav.scp {}": "model.json weights.safetensors",
     "prepare train {}": "wav.scp utt2spk spk2utt utt2session",
     "split train {}": "train/wav.scp dev/wav.scp test/trials",
+    "combine {} train": "wav.scp utt2spk spk2utt segments feats.scp spk2gender frontend.json",
     "synth {}": "train/wav.scp dev/wav.scp test/trials config.yaml",
 }
 """Command → the names that it writes or removes."""

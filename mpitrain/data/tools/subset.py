@@ -1,7 +1,7 @@
 """Writing some utterances of a data directory as a data directory of their own."""
 
 import shutil
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 
 from mpitrain.errors import InputError
@@ -9,10 +9,34 @@ from mpitrain.frontend.record import RECORD_NAME
 from mpitrain.kaldi.locations import LocationParser, parse_recording
 from mpitrain.kaldi.tables import read_lines, spellings, write_speakers, write_table
 
-_BY_UTTERANCE = ("utt2*", "feats.scp", "vad.scp", "segments", "text")
-_BY_RECORDING = ("wav.scp", "reco2*")
-_BY_SPEAKER = ("spk2*", "cmvn.scp")
-_COPIED = (RECORD_NAME, "frame_shift", "conf")
+KEYED_BY = {
+    "utterance": ("utt2*", "feats.scp", "vad.scp", "segments", "text"),
+    "recording": ("wav.scp", "reco2*"),
+    "speaker": ("spk2*", "cmvn.scp"),
+}
+"""Kaldi's usual tables, by the kind of id that starts their lines."""
+_FRONT_END = (RECORD_NAME, "frame_shift", "conf/*")
+
+
+def _files(folder: Path, patterns: Iterable[str]) -> list[str]:
+    found = (file for pattern in patterns for file in folder.glob(pattern))
+    return sorted(str(file.relative_to(folder)) for file in found if file.is_file())
+
+
+def tables_in(folder: Path) -> dict[str, str]:
+    """Name → its key of `KEYED_BY`."""
+    return {name: kind for kind, patterns in KEYED_BY.items() for name in _files(folder, patterns)}
+
+
+def front_end_files(folder: Path) -> list[str]:
+    """The names of the files that say how stored features were made."""
+    return _files(folder, _FRONT_END)
+
+
+def copy_files(source: Path, target: Path, names: Iterable[str]) -> None:
+    for name in names:
+        (target / name).parent.mkdir(exist_ok=True)
+        shutil.copyfile(source / name, target / name)
 
 
 def _path_rewriter(table: Path) -> Callable[[str], str]:
@@ -25,7 +49,8 @@ def _path_rewriter(table: Path) -> Callable[[str], str]:
     return str
 
 
-def _rows(table: Path, keys: Collection[str]) -> Iterator[tuple[str, str]]:
+def rows_of(table: Path, keys: Collection[str]) -> Iterator[tuple[str, str]]:
+    """The entries of these ids, as they must read in another folder."""
     rewrite = _path_rewriter(table)
     for number, text in read_lines(table):
         name, *rest = text.split(None, 1)
@@ -36,21 +61,20 @@ def _rows(table: Path, keys: Collection[str]) -> Iterator[tuple[str, str]]:
                 raise InputError(f"{table}:{number}: {error}") from None
 
 
+def ids_by_kind(source: Path, speaker_of: dict[str, str]) -> dict[str, Collection[str]]:
+    """For each key of `KEYED_BY`, the ids that these utterances need."""
+    recordings: Collection[str] = speaker_of
+    if (segments := source / "segments").exists():
+        recordings = {word for _, rest in rows_of(segments, speaker_of) for word in rest.split()[:1]}
+    return {"utterance": speaker_of, "recording": recordings, "speaker": set(speaker_of.values())}
+
+
 def write_subset(source: Path, target: Path, speaker_of: dict[str, str]) -> None:
     """Keep the lines of Kaldi's usual tables that concern these utterances, and the front end's record."""
     target.mkdir()
     write_speakers(target, speaker_of, speaker_of.values())
-    recordings: Collection[str] = speaker_of
-    if (source / "segments").exists():
-        recordings = {word for _, rest in _rows(source / "segments", speaker_of) for word in rest.split()[:1]}
-    speakers = set(speaker_of.values())
-    for patterns, keys in (_BY_UTTERANCE, speaker_of), (_BY_RECORDING, recordings), (_BY_SPEAKER, speakers):
-        for table in (table for pattern in patterns for table in source.glob(pattern)):
-            if table.is_file() and not (target / table.name).exists():
-                write_table(target / table.name, _rows(table, keys))
-    for name in _COPIED:
-        for file in (source / name, *(source / name).glob("*")):
-            if file.is_file():
-                copy = target / file.relative_to(source)
-                copy.parent.mkdir(exist_ok=True)
-                shutil.copyfile(file, copy)
+    ids = ids_by_kind(source, speaker_of)
+    for name, kind in tables_in(source).items():
+        if not (target / name).exists():
+            write_table(target / name, rows_of(source / name, ids[kind]))
+    copy_files(source, target, front_end_files(source))
