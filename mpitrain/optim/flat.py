@@ -25,8 +25,8 @@ class FlatLayout(Layout):
 
     def split(self, vector: Tensor) -> dict[str, Tensor]:
         """In few operations, since each slows the first step, and a deep network has a thousand arrays."""
-        sizes = [size for slot in self.slots for size in (slot.size, -slot.size % ROW)]
-        parts = tf.split(vector, sizes)[::2] if self.slots else []
+        padded = tf.split(vector, [ROW * rows for rows in self._rows]) if self.slots else []
+        parts = (x[: slot.size] if slot.size % ROW else x for slot, x in zip(self.slots, padded, strict=True))
         return {
             slot.name: part if len(slot.shape) == 1 else tf.reshape(part, slot.shape)
             for slot, part in zip(self.slots, parts, strict=True)
@@ -43,3 +43,16 @@ class FlatLayout(Layout):
             if padding := -slot.size % ROW:
                 parts.append(zeros(padding))
         return tf.concat(parts, 0)
+
+
+class Vector:
+    """A flat variable, kept as rows: with a factor for each row, XLA writes a flat result half as fast."""
+
+    def __init__(self, rows: int) -> None:
+        self.rows = tf.Variable(tf.zeros([rows, ROW]), trainable=False)
+
+    def assign(self, flat: Tensor | np.ndarray) -> None:
+        self.rows.assign(tf.reshape(flat, [-1, ROW]))
+
+    def __tf_tensor__(self, dtype: tf.DType | None = None, name: str | None = None) -> Tensor:
+        return tf.reshape(self.rows, [-1])

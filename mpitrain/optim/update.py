@@ -11,13 +11,9 @@ import tensorflow as tf
 from tensorflow import Tensor
 
 from mpitrain.config.schema import OptimConfig
-from mpitrain.optim.flat import ROW, FlatLayout
+from mpitrain.optim.flat import ROW, FlatLayout, Vector
 from mpitrain.optim.parameters import STATISTICS_RATE
 from mpitrain.optim.rules import ADAM_BETA2, RULES, Terms
-
-
-def _variable(initial: Tensor | np.ndarray) -> tf.Variable:
-    return tf.Variable(initial, trainable=False)
 
 
 def _rows(vector: Tensor) -> Tensor:
@@ -29,18 +25,16 @@ class Part:
 
     def __init__(self, layout: FlatLayout, config: OptimConfig, rows: range) -> None:
         self.layout, self.own = layout, slice(ROW * rows.start, ROW * rows.stop)
-        self.values = _variable(tf.zeros(layout.size))
-        self.own_values = (
-            self.values if len(rows) * ROW == layout.size else _variable(tf.zeros(len(rows) * ROW))
-        )
-        self.moments = [_variable(tf.zeros(len(rows) * ROW)) for _ in RULES[config.name].moment_names]
+        self.values = Vector(layout.size // ROW)
+        self.own_values = self.values if len(rows) * ROW == layout.size else Vector(len(rows))
+        self.moments = [Vector(len(rows)) for _ in RULES[config.name].moment_names]
         columns = (
             lambda slot: config.scale_of(slot.group, slot.kind),
             lambda slot: config.weight_decay * slot.decays,
             lambda slot: slot.kind == "trained",
         )
         self.scale, self.decay, self.trained = (
-            _variable(layout.by_row(column)[rows.start : rows.stop]) for column in columns
+            tf.Variable(layout.by_row(column)[rows.start : rows.stop], trainable=False) for column in columns
         )
 
 
@@ -75,24 +69,24 @@ class Update:
         return outcome, tf.math.is_finite(outcome[0]) & tf.math.is_finite(norm), factor
 
     def _terms(self, part: Part, gradient: Tensor, factor: Tensor, settings: Tensor) -> Terms:
-        moments = [_rows(moment) for moment in part.moments]
-        return Terms(factor * _rows(gradient), part.decay * _rows(part.own_values), moments, settings[1:])
+        moments = [moment.rows for moment in part.moments]
+        return Terms(factor * _rows(gradient), part.decay * part.own_values.rows, moments, settings[1:])
 
     def _trace_moments(self, gradients: Sequence[Tensor], finite: Tensor, *scalars: Tensor) -> None:
         for part, gradient in zip(self._parts, gradients, strict=True):
             changes = finite & (part.scale * part.trained > 0)
             renewed = self._rule.moments(self._config, self._terms(part, gradient, *scalars))
             for moment, new in zip(part.moments, renewed, strict=True):
-                moment.assign(tf.reshape(tf.where(changes, new, _rows(moment)), [-1]))
+                moment.rows.assign(tf.where(changes, new, moment.rows))
 
     def _trace_descent(
         self, gradients: Sequence[Tensor], finite: Tensor, factor: Tensor, settings: Tensor
     ) -> None:
         for part, gradient in zip(self._parts, gradients, strict=True):
-            x, terms = _rows(part.own_values), self._terms(part, gradient, factor, settings)
+            x, terms = part.own_values.rows, self._terms(part, gradient, factor, settings)
             descended = x - settings[0] * part.scale * self._rule.direction(self._config, terms)
             new = tf.where(part.trained > 0, descended, x + STATISTICS_RATE * (_rows(gradient) - x))
-            part.own_values.assign(tf.reshape(tf.where(finite & (part.scale > 0), new, x), [-1]))
+            part.own_values.rows.assign(tf.where(finite & (part.scale > 0), new, x))
 
     def _trace(
         self, losses: Tensor, gradients: Sequence[Tensor], settings: Tensor, squares: Sequence[Tensor] | None

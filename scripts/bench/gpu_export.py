@@ -88,14 +88,17 @@ class Recording:
 
 def record(folder: Path, root: Any, batch: Any) -> None:
     """The calls of `Root.step` on one rank, in their order."""
+    import tensorflow as tf
+
     from mpitrain.heads.head import Block
 
+    flatten = tf.function(lambda rows: tf.reshape(rows, [-1]))
     recording, objective, update = Recording(folder), root.task.objective, root.state._update
     parts, vectors = [root.state.network.part, root.state.heads.part], []
     for name, part in zip(("network", "heads"), parts, strict=True):
-        vectors.append(recording.variable(name, part.values))
+        vectors.append(recording.call(f"{name}.flat", flatten, recording.variable(name, part.values.rows)))
         recording.variable(f"{name}.trained", part.trained)
-        for index, variable in enumerate([part.scale, part.decay, *part.moments]):
+        for index, variable in enumerate([part.scale, part.decay, *(moment.rows for moment in part.moments)]):
             recording.variable(f"{name}.optimiser.{index}", variable)
     state, rows = set(recording.start), range(len(batch.plan))
     payload = recording.given("payload", batch.payload)
@@ -109,7 +112,8 @@ def record(folder: Path, root: Any, batch: Any) -> None:
     gradients = [recording.call("backward", passes.backward, loss.embeddings, vectors[0], *kept), loss.heads]
     squares = recording.call("squares", update.squares, gradients)
     outcome, *verdict = recording.call("norm", update._norm, loss.losses, squares)
-    moments, values = [moment for part in parts for moment in part.moments], [part.values for part in parts]
+    moments = [moment.rows for part in parts for moment in part.moments]
+    values = [part.values.rows for part in parts]
     recording.call("moments", update._renew_moments, gradients, *verdict, settings, changes=moments)
     recording.call("descent", update._descend, gradients, *verdict, settings, changes=values)
 
@@ -146,9 +150,12 @@ def export(folder: Path, config: Config, run: bool) -> None:
         record(folder, root, batch)
         if run:
             vectors = {"network": root.state.network.part.values, "heads": root.state.heads.part.values}
-            before = {name: vector.numpy() for name, vector in vectors.items()}
+            before = {name: vector.rows.numpy() for name, vector in vectors.items()}
             step = root.step(1, RATE, MARGIN)
-            changes = {name: (vector.numpy() - before[name])[::STRIDE] for name, vector in vectors.items()}
+            changes = {
+                name: (vector.rows.numpy() - before[name]).ravel()[::STRIDE]
+                for name, vector in vectors.items()
+            }
             np.savez(
                 folder / "expected.npz", outcome=[*step.losses, step.grad_norm], stride=STRIDE, **changes
             )

@@ -70,7 +70,7 @@ def check(folder: Path) -> dict[str, float]:
     step, expected = Step(folder), np.load(folder / "expected.npz")
     errors = {"losses": np.abs(step() / expected["outcome"] - 1).max()}
     for name in "network", "heads":
-        change, by_row = np.asarray(step.state[name]) - step.start[name], step.start[f"{name}.trained"]
+        change, by_row = np.ravel(step.state[name] - step.start[name]), step.start[f"{name}.trained"]
         sample, right = slice(None, None, int(expected["stride"])), expected[name]
         trained = np.repeat(by_row > 0, len(change) // len(by_row))[sample]
         # Apart, because the running statistics move much further, and would hide a wrong gradient.

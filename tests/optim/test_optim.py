@@ -20,7 +20,7 @@ def updater(config, slots, start):
         outcome = update.apply(
             np.array([loss], "f"), [layout.pack(gradients)], update.settings(0.1, count), None
         )
-        return float(outcome[-1]), layout.unpack(part.values.numpy())
+        return float(outcome[-1]), layout.unpack(part.values.rows.numpy().ravel())
 
     return apply
 
