@@ -159,6 +159,15 @@ class TelephoneConfig(Section):
     """The probability that it is applied to a segment."""
 
 
+class EqualiserConfig(Section):
+    """Another microphone: a random level and a smooth frequency response."""
+
+    probability: Probability = 0.0
+    """The probability that it is applied to a segment."""
+    decibels: float = Field(default=6.0, gt=0, le=40)
+    """The root mean square of the gain, in dB."""
+
+
 class SpecAugmentConfig(Section):
     """Bands of frames and of bins set to zero, after normalisation."""
 
@@ -187,8 +196,18 @@ class AugmentConfig(Section):
     """Other voices; without a source, from the training set."""
     telephone: TelephoneConfig = TelephoneConfig()
     """A telephone's band, 8 kHz, and G.711's mu-law or A-law."""
+    equaliser: EqualiserConfig = EqualiserConfig()
+    """A microphone's level and response, for features that keep their mean spectrum."""
     specaugment: SpecAugmentConfig = SpecAugmentConfig()
     """Masks on the features."""
+    channel_pairs: bool = False
+    """Give crops of one utterance in a batch different channels, and count them as target pairs."""
+
+    @property
+    def channels(self) -> dict[str, float]:
+        """The probability of each part in use that changes the channel."""
+        names = "reverb", "noise", "music", "babble", "telephone", "equaliser"
+        return {name: chance for name in names if (chance := getattr(self, name).probability)}
 
     @property
     def other_speeds(self) -> tuple[float, ...]:
@@ -196,9 +215,17 @@ class AugmentConfig(Section):
 
     @property
     def has_effects(self) -> bool:
-        parts = (self.reverb, self.noise, self.music, self.babble, self.telephone)
-        return any(part.probability for part in parts)
+        return bool(self.channels.keys() - {"equaliser"})
 
     @property
     def needs_audio(self) -> bool:
         return bool(self.other_speeds) or self.has_effects
+
+    @model_validator(mode="after")
+    def _has_channels(self) -> Self:
+        if self.channel_pairs and not self.channels:
+            raise ValueError(
+                "channel_pairs needs a simulated channel. "
+                "Give reverb, noise, babble, telephone or equaliser a probability"
+            )
+        return self

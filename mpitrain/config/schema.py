@@ -362,6 +362,7 @@ class Config(Section):
             (self.parallel.is_asynchronous, "parallel.strategy root or sharded"),
             (not self.loss.multiclass.weight, "a loss.multiclass.weight above 0: that loss gives the scores"),
             (self.loss.dplda.weight and not self.batch.per_speaker, "batch.per_speaker for the DPLDA head"),
+            (self.augment.channel_pairs, "augment.channel_pairs false: its pair weights leave those out"),
             (self.loss.own.weight, "a loss.own.weight of 0: your loss does not know the rows' weights"),
             (not self.moving(self.sampling.layers), "an optim.lr_scale above 0 for some of sampling.layers"),
         ):

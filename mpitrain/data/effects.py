@@ -3,6 +3,7 @@
 import numpy as np
 
 from mpitrain.config.features import AugmentConfig
+from mpitrain.frontend.equaliser import draw_gains
 from mpitrain.frontend.telephone import LINE, draw_lines
 
 NOISES = ("noise", "music", "babble")
@@ -10,19 +11,41 @@ EFFECTS = np.dtype([("seed", "u8"), ("reverb", "?"), ("telephone", LINE), *((nam
 """Each noise's signal-to-noise ratio, infinite for none. The seed picks the sounds and the room."""
 
 
-def draw_effects(augment: AugmentConfig, rows: int, random: np.random.Generator) -> np.ndarray | None:
-    parts = [getattr(augment, name) for name in NOISES]
+def draw_effects(
+    augment: AugmentConfig, forced: np.ndarray, random: np.random.Generator
+) -> np.ndarray | None:
+    """`forced` names a part that each row gets in any case, or is empty there."""
+    parts, rows = [getattr(augment, name) for name in NOISES], len(forced)
     if not augment.has_effects:
         return None
     effects = np.zeros(rows, EFFECTS)
     effects["seed"] = random.integers(2**63, size=rows)
-    effects["reverb"] = random.random(rows) < augment.reverb.probability
+    effects["reverb"] = random.random(rows) < _chances(augment, "reverb", forced)
     for name, part in zip(NOISES, parts, strict=True):
-        chosen = random.random(rows) < part.probability
+        chosen = random.random(rows) < _chances(augment, name, forced)
         effects[name] = np.where(chosen, random.uniform(part.snr[0], part.snr[1], rows), np.inf)
     # New draws go last, so that stored runs keep theirs.
-    effects["telephone"] = draw_lines(augment.telephone.probability, rows, random)
+    effects["telephone"] = draw_lines(_chances(augment, "telephone", forced), rows, random)
     return effects
+
+
+def draw_equalisers(
+    augment: AugmentConfig, forced: np.ndarray, random: np.random.Generator
+) -> np.ndarray | None:
+    if not augment.equaliser.probability:
+        return None
+    chosen = random.random(len(forced)) < _chances(augment, "equaliser", forced)
+    return chosen[:, None] * draw_gains(augment.equaliser.decibels, len(forced), random)
+
+
+def _chances(augment: AugmentConfig, name: str, forced: np.ndarray) -> np.ndarray:
+    return np.where(forced == name, 1, getattr(augment, name).probability)
+
+
+def draw_forced(augment: AugmentConfig, repeats: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    """A channel for each row that `repeats` an earlier row's speech, in proportion to the probabilities."""
+    names, chances = zip(*augment.channels.items(), strict=True)
+    return np.where(repeats, random.choice(names, len(repeats), p=np.divide(chances, sum(chances))), "")
 
 
 def is_audible(effect: np.void) -> bool:

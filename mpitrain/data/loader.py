@@ -23,6 +23,7 @@ from mpitrain.data.effects import is_audible, kept
 from mpitrain.data.plan import Plan, Planner
 from mpitrain.data.workers import default_workers, for_each
 from mpitrain.device.transfer import on_gpu
+from mpitrain.frontend import equaliser
 from mpitrain.frontend.batched import Audio, BatchedFrontEnd
 from mpitrain.frontend.compute import in_decibels
 from mpitrain.frontend.frames import repeated
@@ -63,6 +64,8 @@ class Loader:
     ) -> None:
         """Collective."""
         self._corpus, self._planner = corpus, planner
+        with comm.together():
+            self._shifts = equaliser.shifts(corpus.frontend) if config.augment.equaliser.probability else None
         self._augmenter = (
             Augmenter(corpus, planner.usable, config, comm) if config.augment.needs_audio else None
         )
@@ -94,20 +97,23 @@ class Loader:
     def features(self, payload: Sequence[Tensor]) -> Tensor:
         """The network's input, [rows, frames, dim]. Traceable, with static shapes if there is audio.
 
-        A payload is the features that the host has, then the parts of any `Audio`, then any two masks.
+        A payload is the features that the host has, then the parts of any `Audio`, any equaliser's shifts,
+        and any two masks.
         """
-        x, *masks = payload
+        x, *rest = payload
         x = tf.gather(self._device.table, x) if self._device else tf.convert_to_tensor(x)
-        if self._batched and len(masks) >= (parts := len(Audio._fields)):
-            x, masks = x + self._batched.features(masks[:parts]), masks[parts:]
+        if self._batched and len(rest) >= (parts := len(Audio._fields)):
+            x, rest = x + self._batched.features(rest[:parts]), rest[parts:]
+        if len(rest) % 2:
+            x += rest.pop(0)[:, None]
         if self._corpus.frontend.is_speechbrain:
             x = in_decibels(x)
         if self._corpus.frontend.settings.normalise == "crop":
             # In float64 the order of the sum, which may depend on the shape, does not reach float32's bits.
             total = tf.reduce_sum(tf.cast(x, tf.float64), axis=1, keepdims=True)
             x -= tf.cast(total, tf.float32) * (1 / tf.cast(tf.shape(x)[1], tf.float32))
-        if masks:
-            x *= masks[0][:, :, None] * masks[1][:, None, :]
+        if rest:
+            x *= rest[0][:, :, None] * rest[1][:, None, :]
         return x
 
     def _empty(self, plan: Plan, count: int) -> _Rows:
@@ -181,6 +187,9 @@ class Loader:
             read.values.fill(np.nan)
         self.outage = outage
         payload = [read.values, *(read.audio or ())]
+        if plan.gains is not None:
+            # Not by BLAS, whose bits may depend on the number of rows.
+            payload.append((plan.gains[rows][:, :, None] * self._shifts).sum(axis=1))
         if plan.masks is not None:
             bands = plan.masks[rows]
             payload += [kept(bands[:, 0], plan.frames), kept(bands[:, 1], self._dim)]

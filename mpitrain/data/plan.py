@@ -9,7 +9,7 @@ import numpy as np
 from mpitrain.config.schema import BatchConfig, Config
 from mpitrain.data.bad import BadUtterance
 from mpitrain.data.corpus import Corpus
-from mpitrain.data.effects import draw_effects, draw_masks
+from mpitrain.data.effects import draw_effects, draw_equalisers, draw_forced, draw_masks
 from mpitrain.data.shuffle import assigned, mix
 from mpitrain.errors import InputError
 
@@ -18,7 +18,7 @@ MAX_LENGTHS = 11
 REPLACEMENTS = 16
 
 # Each purpose draws from a stream of its own, so that switching one on leaves the others as they were.
-ORDER, PARTNERS, CROPS, SPEEDS, EFFECTS, MASKS, REPLACEMENT = range(1, 8)
+ORDER, PARTNERS, CROPS, SPEEDS, EFFECTS, MASKS, REPLACEMENT, EQUALISERS, CHANNELS = range(1, 10)
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +31,8 @@ class Plan:
     labels: np.ndarray
     """Class numbers. Each speed has classes of its own."""
     originals: np.ndarray
-    """Rows with equal values are copies of the same speech, and are not scored as a pair."""
+    """Rows with equal values are copies of the same speech, and are not scored as a pair. With
+    augment.channel_pairs no two are equal."""
     weights: np.ndarray
     speeds: np.ndarray
     effects: np.ndarray | None = None
@@ -42,6 +43,8 @@ class Plan:
     """Whether weights were given. If not they are 1, and the network is compiled without them."""
     pair_weights: np.ndarray | None = None
     """[row, row], for the pair loss. `weights` are for the class loss and the batch-norm statistics."""
+    gains: np.ndarray | None = None
+    """The equaliser: [row, cosine], in dB."""
 
     def __len__(self) -> int:
         return len(self.utterances)
@@ -175,21 +178,29 @@ class Planner:
         choice = (mix(self._seed % 2**64, step, stream, SPEEDS, labels) % len(self._speeds)).astype(np.int32)
         speeds = self._speeds[choice]
         frames, random = self._crops(step, stream)
+        places, originals, forced = random.random(count), corpus.originals[utterances], np.full(count, "")
+        if self._augment.channel_pairs:
+            firsts, turns, copies = _copies(originals)
+            # Evenly round the utterance, so that a pair shares as few words as it can.
+            places = (places[firsts] + turns / copies) % 1
+            forced = draw_forced(self._augment, turns > 0, self._random(CHANNELS, step, stream))
+            originals = np.arange(count, dtype=originals.dtype)
         return Plan(
             step=step,
             frames=frames,
             utterances=utterances,
-            starts=self.starts(utterances, speeds, frames, random.random(count)),
+            starts=self.starts(utterances, speeds, frames, places),
             labels=labels + choice * len(corpus.speakers),
-            originals=corpus.originals[utterances],
+            originals=originals,
             weights=weights,
             speeds=speeds,
-            effects=draw_effects(self._augment, count, self._random(EFFECTS, step, stream)),
+            effects=draw_effects(self._augment, forced, self._random(EFFECTS, step, stream)),
             masks=draw_masks(
                 self._augment, count, (frames, corpus.frontend.dim), self._random(MASKS, step, stream)
             ),
             weighted=weighted,
             pair_weights=pair_weights,
+            gains=draw_equalisers(self._augment, forced, self._random(EQUALISERS, step, stream)),
         )
 
     def starts(
@@ -208,12 +219,19 @@ class Planner:
         yield planned, plan.starts.item(slot)
         key = [self._seed, plan.step, slot, REPLACEMENT]
         pool = np.random.default_rng([*key, 0]).permutation(self.utterances_of(self._corpus.labels[planned]))
-        originals = self._corpus.originals[pool]
+        originals, held = self._corpus.originals[pool], self._corpus.originals[plan.utterances]
         # Prefer a copy of this row's speech to one of another row's, which the loss would not exclude.
-        rank = np.isin(originals, plan.originals).astype(int) * 2 - (originals == plan.originals[slot])
+        rank = np.isin(originals, held).astype(int) * 2 - (originals == held[slot])
         for attempt, i in enumerate(np.resize(pool[np.argsort(rank, kind="stable")], REPLACEMENTS), 1):
             random = np.random.default_rng([*key, attempt])
             yield int(i), self.starts(np.array([i]), plan.speeds[slot], plan.frames, random.random(1)).item()
+
+
+def _copies(originals: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For each row: the first row with its speech, how many such rows precede it, and how many there are."""
+    _, firsts, inverse, counts = np.unique(originals, True, True, True)
+    places = np.argsort(np.argsort(originals, kind="stable"))
+    return firsts[inverse], places - places[firsts[inverse]], counts[inverse]
 
 
 def _spread(labels: np.ndarray, group: int) -> np.ndarray:

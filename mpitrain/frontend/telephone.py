@@ -20,7 +20,7 @@ LINE = np.dtype([("law", "u1"), ("order", "u1"), ("low", "f4"), ("high", "f4"), 
 """The law (0 for no line), a Butterworth filter's order and edges in Hz, and the level in dBFS."""
 
 
-def draw_lines(probability: float, rows: int, random: np.random.Generator) -> np.ndarray:
+def draw_lines(probability: float | np.ndarray, rows: int, random: np.random.Generator) -> np.ndarray:
     lines = np.zeros(rows, LINE)
     lines["law"] = (random.random(rows) < probability) * random.choice([MU_LAW, A_LAW], rows)
     lines["order"] = random.integers(2, 7, rows)
