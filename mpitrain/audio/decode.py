@@ -25,6 +25,8 @@ OVERSHOOT = 0.5
 """Seconds by which a segment may pass the end of its recording."""
 _BLOCK = 2**18
 _LOSSY = ("MP3", "OGG")
+_STATELESS = ("PCM_", "FLOAT", "DOUBLE", "ULAW", "ALAW")
+"""Encodings whose samples are the same wherever decoding starts."""
 
 
 class AudioInfo(NamedTuple):
@@ -116,6 +118,15 @@ def _as_source(source: AudioSource | StrPath) -> AudioSource:
     return source if isinstance(source, AudioSource) else AudioSource(os.fspath(source))
 
 
+def _at_rate(blocks: Iterator[np.ndarray], from_rate: int, to_rate: int) -> Iterator[np.ndarray]:
+    if from_rate == to_rate:
+        yield from blocks
+    else:
+        resampler = soxr.ResampleStream(from_rate, to_rate, 1)
+        yield from map(resampler.resample_chunk, blocks)
+        yield resampler.resample_chunk(np.zeros(0, np.float32), last=True)
+
+
 def audio_blocks(
     source: AudioSource | StrPath | bytes, rate: int, channel: int = 0, traits: Traits | None = None
 ) -> Iterator[np.ndarray]:
@@ -129,12 +140,7 @@ def audio_blocks(
         blocks = _blocks(decoder, name, source, channel)
         if traits:
             blocks = traits.watch(blocks, decoder.samplerate)
-        if decoder.samplerate == rate:
-            yield from blocks
-        else:
-            resampler = soxr.ResampleStream(decoder.samplerate, rate, 1)
-            yield from map(resampler.resample_chunk, blocks)
-            yield resampler.resample_chunk(np.zeros(0, np.float32), last=True)
+        yield from _at_rate(blocks, decoder.samplerate, rate)
 
 
 def joined(blocks: Iterable[np.ndarray]) -> np.ndarray:
@@ -148,6 +154,33 @@ def joined(blocks: Iterable[np.ndarray]) -> np.ndarray:
 def read_audio(source: AudioSource | StrPath, rate: int, channel: int = 0) -> np.ndarray:
     """All of `audio_blocks` in one array, which is empty for an empty recording."""
     return joined(audio_blocks(source, rate, channel))
+
+
+def read_span(source: AudioSource, rate: int, channel: int, start: int, stop: int) -> np.ndarray:
+    """`read_audio(...)[start:stop]` bit for bit, from as little decoding as that allows."""
+    with _decoding(source) as (decoder, name):
+        if decoder.samplerate == rate and decoder.subtype.startswith(_STATELESS) and decoder.frames < 2**62:
+            first = round(source.start * rate)
+            last = min(
+                decoder.frames, first + stop, 2**62 if source.end is None else round(source.end * rate)
+            )
+            span = source._replace(start=min(first + start, last) / rate, end=last / rate)
+            return joined(_blocks(decoder, name, span, channel))
+        parts, position = [], 0
+        for block in _at_rate(_blocks(decoder, name, source, channel), decoder.samplerate, rate):
+            if position + len(block) > start:
+                parts.append(block[max(start - position, 0) : stop - position])
+            if (position := position + len(block)) >= stop:
+                break
+        return joined(parts)
+
+
+def stated_seconds(source: AudioSource) -> float:
+    """The duration by the segment's times or the file's header. 0 if the header leaves it open."""
+    if source.end is not None:
+        return source.end - source.start
+    with _decoding(source) as (decoder, _):
+        return max(decoder.frames / decoder.samplerate - source.start, 0) if decoder.frames < 2**62 else 0
 
 
 def measure_audio(source: AudioSource | StrPath) -> AudioInfo:

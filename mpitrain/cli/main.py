@@ -28,7 +28,8 @@ COMMANDS = {
     "combine": "make one data directory from several",
     "trials": "draw a trial list for a data directory",
     "validate": "list every problem of a data directory",
-    "features": "compute features and write a data directory with feats.scp",
+    "features": "compute features: as a data directory with feats.scp, or into the cache for a config",
+    "cache": "list the cache's entries, or remove the unused",
     "extract": "write the embeddings of a data directory",
     "eval": "extract, score the trials and print the metrics",
     "backend": "train centring, LDA and PLDA",
@@ -77,6 +78,10 @@ def find_timeout(args: argparse.Namespace) -> float:
         if args.command == "check":
             path = args.source / "config.yaml" if args.source.is_dir() else args.source
             return load_template(path).parallel.timeout
+        if args.command == "features":
+            from mpitrain.cli.features import config_and_overrides
+
+            return load_template(*config_and_overrides(args)).parallel.timeout
         return load_template(args.config, args.overrides).parallel.timeout
     return ParallelConfig().timeout
 

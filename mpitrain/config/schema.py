@@ -29,8 +29,12 @@ class DataConfig(Section):
     """The training data directory, with feats.scp or only wav.scp."""
     dev: PathText | None = None
     """The data directory that is evaluated during training (the dev check)."""
+    cache: Literal["all", "audio", "none"] = "all"
+    """What is kept of audio. all: its features, and its samples if it is augmented. audio: only the samples
+    if it is augmented, which halves that. none: nothing. The batches are the same."""
     cache_dir: PathText | None = None
-    """Where the corpus index and computed features are kept between runs. null: ~/.cache/mpitrain."""
+    """Where that and the corpus index are kept between runs. null: ~/.cache/mpitrain, or with `cache: none`
+    index/ in run_dir."""
     residency: Literal["auto", "stream", "host", "device"] = "auto"
     """Where features are kept. stream: on disk. host: in each machine's memory. device: on each rank's
     device. auto: chosen by their size."""

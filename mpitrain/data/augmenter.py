@@ -6,6 +6,7 @@ import math
 import numpy as np
 
 from mpitrain.config.schema import Config
+from mpitrain.data.cache import for_run
 from mpitrain.data.corpus import Corpus
 from mpitrain.data.effects import NOISES
 from mpitrain.data.sounds import corpus_sounds, listed_sounds
@@ -26,12 +27,13 @@ class Augmenter:
             raise ValueError("open the corpus with `augment`, so that it is indexed by its audio")
         self._corpus, self._usable, self._seed = corpus, usable, config.seed
         self._frontend, self._rate = corpus.frontend, corpus.frontend.sample_rate
+        data = for_run(config.data, config.run_dir)
         self._lists = {
-            name: listed_sounds(part.source, f"augment.{name}.source", self._rate, config.data, comm)
+            name: listed_sounds(part.source, f"augment.{name}.source", self._rate, data, comm)
             for name in ("reverb", *NOISES)
             if (part := getattr(config.augment, name)).probability and part.source is not None
         }
-        self.speech = corpus_sounds(corpus, config.data, comm)
+        self.speech = corpus_sounds(corpus, data, comm)
         self.room_samples = 0
         """The length of the longest room."""
         if rooms := self._lists.get("reverb"):

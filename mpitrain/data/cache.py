@@ -1,7 +1,8 @@
-"""Folders of derived data that all ranks build once and later runs find again.
+"""Derived data that all ranks build once and later runs find again.
 
-An entry is built under a private name and renamed when it is whole. It never changes after that, so jobs
-can share it without locks. When its sources change, the next generation is built beside it.
+The cache has a folder for each corpus and purpose, which a job reserves and `mpitrain cache` removes as a
+whole. An entry in it is built under a private name and renamed when it is whole. Its content never changes
+after that, so jobs need not wait for each other. When its sources change, the next generation is built.
 """
 
 import hashlib
@@ -18,17 +19,22 @@ from typing import Any
 
 import numpy as np
 
-from mpitrain.device.memory import format_size, give_back
+from mpitrain.config.schema import DataConfig
+from mpitrain.data.usage import Use
 from mpitrain.errors import InputError
 from mpitrain.files import publish, replacing, scratch_folder, write_atomically
 from mpitrain.job.activity import activity
 from mpitrain.job.comm import Comm
 
-FORMAT = 2
+FORMAT = 3
 """Part of every key. Raise it when the same files would give another entry."""
 MANIFEST = "entry.json"
+ORIGIN = "origin.txt"
+"""In a folder of the cache: the path of the data that it was first made for."""
 CHECKED_BYTES, CHECKED_BLOCK = 2**28, 2**16
-"""In an entry larger than this, only evenly spread blocks of each file are checksummed."""
+"""In an entry larger than this, only evenly spread blocks of each file are checksummed. Entries that
+have the fact `pieces` share it."""
+ADVICE = "Set data.cache_dir or XDG_CACHE_HOME to a folder that all ranks can write."
 
 
 def cache_root(setting: str | Path | None) -> Path:
@@ -36,26 +42,25 @@ def cache_root(setting: str | Path | None) -> Path:
     return Path(os.path.abspath(os.path.expanduser(setting or default)))
 
 
-def require_disk(root: Path, needed: float, what: str) -> None:
-    """Refuse at once what would fill the disk hours later."""
-    if needed > (free := shutil.disk_usage(root).free):
-        raise InputError(
-            f"{root}: {what} would take about {format_size(needed)}, and {format_size(free)} are free. "
-            "Set data.cache_dir to a larger disk."
-        )
+def for_run(data: DataConfig, run_dir: str | Path) -> DataConfig:
+    """Without a cache, the little that a run must know of its data stays in its own directory."""
+    if data.cache != "none" or data.cache_dir:
+        return data
+    return data.model_copy(update={"cache_dir": str(Path(run_dir, "index"))})
 
 
-def stamp(paths: Iterable[str | Path]) -> str:
-    """A hash that changes when any of the files is written, replaced, created or removed."""
-    digest = hashlib.sha256()
-    for path in paths:
-        try:
-            status = os.stat(path)
-            digest.update(b"%d %d %d;" % (status.st_size, status.st_mtime_ns, status.st_ctime_ns))
-        except (OSError, ValueError):
-            digest.update(b"absent;")
-        activity.beat()
-    return digest.hexdigest()
+def folder_for(root: Path, kind: str, key: object) -> Path:
+    text = json.dumps([FORMAT, key], sort_keys=True)
+    return root / f"{kind}-{hashlib.sha256(text.encode()).hexdigest()[:24]}"
+
+
+def size_of(folder: Path) -> int:
+    total = 0
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with suppress(OSError):  # A job may be building here.
+                total += os.lstat(os.path.join(parent, name)).st_size
+    return total
 
 
 class Texts:
@@ -79,6 +84,8 @@ class Entry:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self.uses: list[Use] = []
+        """They keep its folder, and those that it refers to, from being pruned while this object lives."""
 
     @cached_property
     def facts(self) -> dict[str, Any]:
@@ -124,7 +131,8 @@ class Entry:
         for name in names:
             with open(self.folder / name, "rb", buffering=0) as file:
                 size, crc = os.fstat(file.fileno()).st_size, 0
-                for start in range(0, size, CHECKED_BLOCK * (1 + size * len(names) // CHECKED_BYTES)):
+                spacing = 1 + size * len(names) * facts.get("pieces", 1) // CHECKED_BYTES
+                for start in range(0, size, CHECKED_BLOCK * spacing):
                     crc = zlib.crc32(os.pread(file.fileno(), CHECKED_BLOCK, start), crc)
                     activity.beat()
             found[name] = [size, crc]
@@ -140,8 +148,27 @@ class Entry:
             manifest = json.loads((self.folder / MANIFEST).read_bytes())
             names = [name for name in manifest["files"] if name != MANIFEST]
             return self._checksums(names, manifest["facts"]) == manifest["files"]
-        except (OSError, ValueError, KeyError, TypeError):
+        except (OSError, ValueError, KeyError, TypeError, AttributeError):
             return False
+
+
+def _unwritable(folder: Path, error: OSError, advice: str) -> InputError:
+    return InputError(f"{folder}: cannot write here ({error.strerror}). {advice}")
+
+
+def reserved(folder: Path, origin: Path | str, comm: Comm) -> list[Use]:
+    """Create a folder of the cache if need be. Rank 0 gets a `Use`, which stands for the job. Collective."""
+    uses = []
+    with comm.together():
+        if comm.rank == 0:
+            try:
+                uses.append(Use(folder))
+            except OSError as error:
+                raise _unwritable(folder.parent, error, ADVICE) from None
+            with suppress(OSError), open(folder / ORIGIN, "xb") as file:
+                file.write(os.fsencode(os.path.abspath(origin)))
+    require_visible([folder], comm)
+    return uses
 
 
 @contextmanager
@@ -154,15 +181,15 @@ def staging(parent: Path, comm: Comm, advice: str, target: Path | None = None) -
                 try:
                     name = str(stack.enter_context(scratch_folder(parent, target)))
                 except OSError as error:
-                    raise InputError(f"{parent}: cannot write here ({error.strerror}). {advice}") from None
+                    raise _unwritable(parent, error, advice) from None
         folder = Path(comm.share(name))
-        _require_visible(folder, comm, advice)
+        require_visible([folder], comm, advice)
         yield folder
 
 
-def _require_visible(folder: Path, comm: Comm, advice: str) -> None:
+def require_visible(folders: Iterable[Path], comm: Comm, advice: str = ADVICE) -> None:
     with comm.together():
-        if not folder.is_dir():
+        for folder in (folder for folder in folders if not folder.is_dir()):
             # Listing the parent makes an NFS client look again.
             with suppress(OSError):
                 os.listdir(folder.parent)
@@ -170,40 +197,48 @@ def _require_visible(folder: Path, comm: Comm, advice: str) -> None:
                 raise InputError(f"{folder}: this is not on a file system that all ranks share. {advice}")
 
 
+def newest(folder: Path, name: str) -> Entry:
+    """The last generation of an entry, or if there is none, the absent generation 0."""
+    endings = (each.rpartition(".")[2] for each in os.listdir(folder) if each.startswith(f"{name}."))
+    return Entry(folder / f"{name}.{max(map(int, filter(str.isdecimal, endings)), default=0)}")
+
+
 def cached(
-    root: Path,
-    kind: str,
-    key: object,
+    folder: Path,
+    name: str,
     comm: Comm,
     build: Callable[[Entry], dict[str, Any]],
     is_current: Callable[[Entry], bool],
 ) -> Entry:
-    """The entry for rank 0's JSON `key`. Collective, and so is `build`, which returns rank 0's facts."""
-    advice = "Set data.cache_dir or XDG_CACHE_HOME to a folder that all ranks can write."
+    """An entry of a reserved folder. Collective, and so is `build`, which returns rank 0's facts.
+
+    Every rank is asked whether an entry `is_current`, and may check just a part of it.
+    """
     found = None
     with comm.together():
         if comm.rank == 0:
-            text = json.dumps([FORMAT, key], sort_keys=True)
-            name = f"{kind}-{hashlib.sha256(text.encode()).hexdigest()[:24]}"
-            generations = (folder.suffix[1:] for folder in root.glob(f"{name}.*"))
-            newest = max(map(int, filter(str.isdecimal, generations)), default=0)
-            entry = Entry(root / f"{name}.{newest}")
-            reusable = entry.is_whole() and is_current(entry)
-            found = [str(entry.folder if reusable else root / f"{name}.{newest + 1}"), reusable]
-    path, reusable = comm.share(found)
-    if not reusable:
-        with staging(root, comm, advice) as folder:
-            facts = build(Entry(folder))
-            comm.barrier()
-            if comm.rank == 0:
-                Entry(folder).seal(facts)
-                try:
-                    publish(folder, Path(path))
-                except OSError:
-                    # Another job was quicker, and its entry is as good as ours.
-                    if not Entry(Path(path)).is_whole():
-                        raise
-        give_back()
+            entry = newest(folder, name)
+            found = [int(entry.folder.suffix[1:]), entry.is_whole()]
+    generation, reusable = comm.share(found)
+    path = folder / f"{name}.{generation}"
+    if reusable:
+        require_visible([path], comm)
+        with comm.together():
+            reusable = is_current(Entry(path))
+    if all(comm.collect(reusable)):
+        return Entry(path)
+    path = folder / f"{name}.{generation + 1}"
+    with staging(folder, comm, ADVICE) as scratch:
+        facts = build(Entry(scratch))
         comm.barrier()
-    _require_visible(Path(path), comm, advice)
-    return Entry(Path(path))
+        if comm.rank == 0:
+            Entry(scratch).seal(facts)
+            try:
+                publish(scratch, path)
+            except OSError:
+                # Another job was quicker, and its entry is as good as ours.
+                if not Entry(path).is_whole():
+                    raise
+    comm.barrier()
+    require_visible([path], comm)
+    return Entry(path)

@@ -1,24 +1,22 @@
-"""Features computed from a data directory's audio by all ranks, for the cache and `mpitrain features`."""
+"""What is computed from a data directory's audio: its features, and its samples for augmentation."""
 
-import hashlib
-import json
 import logging
-import os
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 
-from mpitrain.audio.decode import AudioSource, audio_blocks, read_audio
+from mpitrain.audio.decode import AudioSource, audio_blocks, joined
 from mpitrain.audio.traits import NARROW, Traits
 from mpitrain.data.bad import Retries
-from mpitrain.data.cache import Entry, cached, require_disk, stamp
 from mpitrain.device.runtime import start_tensorflow
 from mpitrain.errors import InputError
+from mpitrain.files import replacing
 from mpitrain.frontend.frames import energy_vad
 from mpitrain.frontend.record import FrontEnd, spectral_settings
 from mpitrain.job.activity import activity
@@ -31,26 +29,13 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 LOG_SECONDS = 15
-RETRIED_SOURCES = 3
 WRITTEN = np.dtype(
-    [("rank", "i4"), ("feats", "i8"), ("vad", "i8"), ("frames", "i4"), ("silent", "?"), ("narrow", "?")]
+    [("file", "i4"), ("feats", "i8"), ("vad", "i8"), ("frames", "i4"), ("silent", "?"), ("narrow", "?")]
 )
-"""For an utterance: the rank whose archives hold it, its offsets in them, and its audio's traits."""
-
-
-def files_behind(path: str, command: bool, base: Path) -> list[str]:
-    """The files whose change would change an scp entry. For a command, the words that may be paths."""
-    if command:
-        return [word.strip("'\"") for word in path.split() if "/" in word or "." in word]
-    return [path] if os.path.isabs(path) else [path, str(base.absolute() / path)]
-
-
-def audio_key(sources: Iterable[AudioSource], base: Path) -> str:
-    """A hash of which audio is meant, and of the state of its files."""
-    digest = hashlib.sha256()
-    for source in sources:
-        digest.update(json.dumps([source, stamp(files_behind(source.path, source.command, base))]).encode())
-    return digest.hexdigest()
+"""For an utterance: the number of the archives that hold it, its offsets in them, and its audio's traits."""
+DECODED = np.dtype([("file", "i4"), ("scale", "f4"), ("offset", "i8"), ("length", "i8")])
+"""For a recording: the number of its file, the value of one step, and its place there in samples."""
+SAMPLES = "samples"
 
 
 def all_failures(mine: dict[int, str], comm: Comm) -> dict[int, str]:
@@ -69,91 +54,135 @@ def with_progress(share: range, doing: str) -> Iterator[int]:
 
 
 class Decoder:
-    """Decodes a rank's share of the utterances, and keeps the reasons of those that fail."""
+    """Decodes utterances, and keeps the reasons of those that fail."""
 
     def __init__(self, source: Callable[[int], AudioSource], rate: int, channel: int) -> None:
         self._source, self._rate, self._channel = source, rate, channel
         # Other I/O errors, such as a full disk, are no fault of the utterance.
         self._retries = Retries(wait_for_missing=False, errors=UnreadableFile)
-        self._failed: list[tuple[int, str]] = []
-        self._may_recover: list[AudioSource] = []
+        self.failed: list[tuple[int, str]] = []
         self.traits = Traits()
         """The traits of the utterance that was decoded last."""
 
     def __call__(self, i: int, use: Callable[[Iterator[np.ndarray]], T]) -> T | None:
         """What `use` makes of the utterance's blocks. After a temporary error it is called again."""
+        activity.beat()
         source, self.traits = self._source(i), Traits()
         blocks = partial(audio_blocks, source, self._rate, self._channel, self.traits)
         try:
             return self._retries(source.path, lambda: use(blocks()))
         except InputError as error:
-            self._failed.append((i, str(error)))
-            self._may_recover.append(source)
+            self.failed.append((i, str(error)))
             return None
 
-    def failures(self, comm: Comm) -> dict[str, Any]:
-        """The facts that `recovered` reads, and each failed utterance's number and reason. Collective."""
-        some = self._may_recover[:: len(self._may_recover) // RETRIED_SOURCES + 1]
-        parts = comm.collect([self._failed, some])
-        return {
-            "failed": [item for failed, _ in parts for item in failed],
-            "retry": [[source, self._rate, self._channel] for _, sources in parts for source in sources],
-        }
+
+@dataclass(frozen=True)
+class Product:
+    """What the cache keeps of some audio."""
+
+    kind: str
+    rate: int
+    channel: int
+    settings: object
+    """All else that decides it, as JSON."""
+    bytes_per_second: float
+    make: Callable[[Decoder, range, Path], np.ndarray]
+    """Writes these utterances' files into a folder. Returns a record for each, with a field `file`."""
 
 
-def recovered(facts: dict[str, Any]) -> bool:
-    """Whether audio that failed can be read now. Installing sox, say, changes no file's stamp."""
-    for source, rate, channel in facts.get("retry", [])[: 4 * RETRIED_SOURCES]:
-        try:
-            read_audio(AudioSource(*source), rate, channel)
-        except InputError:
-            continue
-        return True
-    return False
-
-
-def archive_name(kind: str, rank: int) -> str:
+def archive_name(kind: str, rank: int = 0) -> str:
     return f"{kind}.{rank + 1}.ark"
 
 
-def write_features(
-    data: DataDir, frontend: FrontEnd, folder: Path, comm: Comm
-) -> tuple[np.ndarray, dict[str, Any]]:
-    """Write an archive for each rank. Returns a WRITTEN row for each utterance, and the failures."""
-    start_tensorflow(comm)
+def _write_archives(
+    frontend: FrontEnd,
+    decode: Decoder,
+    utterances: Iterable[tuple[int, str]],
+    folder: Path,
+    rank: int = 0,
+    keep: bool = True,
+) -> np.ndarray:
+    """Returns a WRITTEN row for each number and key. Without `keep`, only the VAD is written."""
     from mpitrain.frontend.compute import analyser, feature_blocks
 
     def store(key: str, audio: Iterator[np.ndarray]) -> tuple[int, int, int]:
+        if not writers:
+            return 0, 0, frontend.count_frames(sum(map(len, audio)))
         energies = [np.zeros(0, np.float32)]
 
         def rows() -> Iterator[np.ndarray]:
             for features, energy in feature_blocks(frontend, audio):
                 energies.append(energy)
-                yield features
+                if keep:
+                    yield features
 
-        offset = writers["feats"].write_rows(key, rows()).offset
+        offset = writers["feats"].write_rows(key, rows()).offset if keep else len(list(rows()))
         energy = np.concatenate(energies)
         vad = writers["vad"].write(key, energy_vad(energy, settings.vad)).offset if "vad" in writers else 0
         return offset, vad, len(energy)
 
+    def row(i: int, key: str) -> tuple[Any, ...]:
+        stored = decode(i, partial(store, key)) or store(key, iter(()))
+        return rank, *stored, decode.traits.silent, decode.traits.is_narrow(settings.top_hz)
+
+    settings = frontend.settings
+    analyser(frontend)  # Impossible settings are no fault of the first utterance.
+    with ExitStack() as files:
+        writers = {
+            kind: files.enter_context(ArchiveWriter(folder / archive_name(kind, rank)))
+            for kind, wanted in (("feats", keep), ("vad", settings.vad.enabled))
+            if wanted
+        }
+        return np.fromiter((row(i, key) for i, key in utterances), WRITTEN)
+
+
+def write_features(
+    data: DataDir, frontend: FrontEnd, folder: Path, comm: Comm
+) -> tuple[np.ndarray, dict[int, str]]:
+    """Write an archive for each rank. Returns a WRITTEN row for each utterance, and the failures."""
+    start_tensorflow(comm)
     settings, shares = frontend.settings, even_ranges(len(data), comm.size)
     log.info("Computing features for the %s utterances of %s", f"{len(data):,}", data.path)
-    mine = shares[comm.rank]
-    written = np.zeros(len(mine), WRITTEN)
     decode = Decoder(data.audio, settings.sample_rate, settings.channel)
-    with comm.together(), ExitStack() as files:
-        analyser(frontend)  # Impossible settings are no fault of the first utterance.
-        writers = {
-            kind: files.enter_context(ArchiveWriter(folder / archive_name(kind, comm.rank)))
-            for kind in (("feats", "vad") if settings.vad.enabled else ("feats",))
-        }
-        for i in with_progress(mine, "Features"):
-            stored = decode(i, partial(store, data.ids[i])) or store(data.ids[i], iter(()))
-            traits = decode.traits.silent, decode.traits.is_narrow(settings.top_hz)
-            written[i - mine.start] = comm.rank, *stored, *traits
+    with comm.together():
+        utterances = ((i, data.ids[i]) for i in with_progress(shares[comm.rank], "Features"))
+        written = _write_archives(frontend, decode, utterances, folder, comm.rank)
     packed = written.view(np.uint8).reshape(-1, WRITTEN.itemsize)
     whole = comm.allgather_rows(packed, [len(share) for share in shares]).view(WRITTEN).reshape(-1)
-    return whole, decode.failures(comm)
+    return whole, all_failures(dict(decode.failed), comm)
+
+
+def features_product(frontend: FrontEnd, keep: bool) -> Product:
+    """WRITTEN records. The archives' keys are numbers, so that renaming an utterance changes nothing."""
+
+    def make(decode: Decoder, span: range, folder: Path) -> np.ndarray:
+        return _write_archives(frontend, decode, ((i, str(i)) for i in span), folder, keep=keep)
+
+    settings = frontend.settings
+    key = [spectral_settings(settings), settings.vad.enabled and settings.vad.model_dump()]
+    size = 4 * (keep * frontend.dim + settings.vad.enabled) / frontend.frame_shift
+    return Product("features" if keep else "lengths", settings.sample_rate, settings.channel, key, size, make)
+
+
+def quantised(samples: np.ndarray, scale: float) -> np.ndarray:
+    return np.rint(samples / scale).astype("<i2")
+
+
+def audio_product(rate: int, channel: int, keep: bool) -> Product:
+    """DECODED records, and with `keep` the 16-bit samples, each recording scaled to its own peak."""
+
+    def make(decode: Decoder, span: range, folder: Path) -> np.ndarray:
+        records = np.zeros(len(span), DECODED)
+        with replacing(folder / SAMPLES) as file:
+            for k, i in enumerate(span):
+                if (samples := decode(i, joined)) is not None and len(samples):
+                    scale = max(float(np.abs(samples).max()), 1e-20) / 32767
+                    records[k] = 0, scale, file.tell() // 2, len(samples)
+                    if keep:
+                        file.write(quantised(samples, scale).data)
+        return records
+
+    return Product("audio" if keep else "levels", rate, channel, None, 2 * rate * keep, make)
 
 
 def warn_of_narrow_band(path: Path, written: np.ndarray, name: Callable[[int], str], top_hz: float) -> None:
@@ -163,37 +192,3 @@ def warn_of_narrow_band(path: Path, written: np.ndarray, name: Callable[[int], s
             "reaches %g Hz. %s.",
             *(path, f"{len(narrow):,}", f"{len(written):,}", name(narrow[0]), top_hz, NARROW),
         )
-
-
-def _require_room(root: Path, sources: Sequence[AudioSource], count: int, frontend: FrontEnd) -> None:
-    """Estimate from a few utterances."""
-    sizes = []
-    for source in sources:
-        try:
-            samples = read_audio(source, frontend.sample_rate, frontend.settings.channel)
-        except InputError:
-            continue
-        sizes.append(4 * frontend.dim * frontend.count_frames(len(samples)))
-    require_disk(root, count * float(np.median(sizes or [0])), "the features")
-
-
-def cached_features(data: DataDir, frontend: FrontEnd, root: Path, comm: Comm) -> Entry:
-    """The cache entry with these utterances' features. A change to utt2spk keeps it valid. Collective."""
-    settings, key = frontend.settings, None
-    with comm.together():
-        if comm.rank == 0:
-            audio = audio_key(map(data.audio, range(len(data))), data.path)
-            vad = settings.vad.enabled and settings.vad.model_dump()
-            key = [audio, spectral_settings(settings), settings.channel, vad]
-
-    def build(entry: Entry) -> dict[str, Any]:
-        with comm.together():
-            if comm.rank == 0 and len(data) > 1000:
-                sample = [data.audio(i) for i in range(0, len(data), len(data) // 20)]
-                _require_room(root, sample, len(data), frontend)
-        written, failures = write_features(data, frontend, entry.folder, comm)
-        if comm.rank == 0:
-            entry.save("written", written)
-        return failures
-
-    return cached(root, "features", key, comm, build, lambda entry: not recovered(entry.facts))

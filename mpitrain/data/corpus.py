@@ -2,9 +2,11 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
@@ -13,9 +15,9 @@ from mpitrain.config.schema import DataConfig
 from mpitrain.data import matching
 from mpitrain.data.bad import EMPTY, NOT_FINITE, BadUtterance, Retries
 from mpitrain.data.cache import Entry, cache_root
-from mpitrain.data.columns import load_locations
 from mpitrain.data.computed import all_failures, warn_of_narrow_band, with_progress
 from mpitrain.data.index import Request, open_index
+from mpitrain.data.raw import RawFeatures
 from mpitrain.device import memory
 from mpitrain.device.runtime import start_tensorflow
 from mpitrain.errors import InputError
@@ -23,10 +25,11 @@ from mpitrain.frontend.frames import centre, select_frames, span_needed
 from mpitrain.frontend.record import RECORD_NAME, FrontEnd
 from mpitrain.job.activity import activity
 from mpitrain.job.comm import Comm, even_ranges
-from mpitrain.kaldi.archive import Location, matrix_info, matrix_shapes, read_matrix
+from mpitrain.kaldi.archive import matrix_info
 from mpitrain.kaldi.tables import spellings
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 
 STATISTICS_UTTERANCES = 4000
 OUTAGE_SECONDS, POLL_SECONDS = 60.0, 0.5
@@ -53,13 +56,13 @@ class Corpus:
         self.originals = index.array("originals")
         self.recordings = index.array("recordings")
         self._ids, self._rows = index.texts("ids"), index.array("rows")
-        self.feats = load_locations(index, "feats")
+        self.raw = RawFeatures(index, frontend)
         self._voiced = (index.array("voiced"), index.array("voiced.starts")) if index.has("voiced") else None
         self._failed: dict[int, str] = dict(index.facts["failed"])
         self._retries = Retries(wait_for_missing=True)
         self._resident: np.ndarray | None = None
-        computed = index.facts.get("computed")
-        self.written = Entry(Path(computed)).array("written") if computed else None
+        root, computed = index.folder.parents[1], index.facts.get("computed")
+        self.written = Entry(root / computed).array("records") if computed else None
         """If the features were computed from audio, a `computed.WRITTEN` row for each utterance."""
 
     def __len__(self) -> int:
@@ -95,7 +98,11 @@ class Corpus:
     def is_reachable(self) -> bool:
         """Whether any of a few utterances can be read, which tells a lost file from an outage."""
         usable = np.flatnonzero(self.frames)
-        return bool((matrix_shapes(self.feats[i] for i in usable[:: len(usable) // 8 + 1]) >= 0).any())
+        for i in usable[:: len(usable) // 8 + 1].tolist():
+            with suppress(InputError, OSError):
+                self.raw.read(i, 0, 1)
+                return True
+        return False
 
     def is_silent(self, i: int) -> bool:
         """False for stored features, whose audio was not read."""
@@ -136,10 +143,21 @@ class Corpus:
         frames.flags.writeable = False
         self._resident = frames
 
-    def _read_rows(self, location: Location, total: int, first: int, stop: int) -> np.ndarray:
+    def attempt(self, i: int, read: Callable[[], T]) -> T:
+        """Call a reader of an utterance's file, again after an I/O error. Raises UnreadableUtterance."""
+        location = self.raw.locations[i]
+        try:
+            return self._retries(location.path, read)
+        except InputError as error:
+            files, temporary = self.raw.locations.file_numbers, isinstance(error, OSError) or location.command
+            lost = int(np.count_nonzero(files == files[i])) if temporary else 0
+            raise UnreadableUtterance(self.path, self.id(i), str(error), lost) from None
+
+    def _read_rows(self, i: int, total: int, first: int, stop: int) -> np.ndarray:
+        location = self.raw.locations[i]
         if not self.index.facts["verified"] and (rows := matrix_info(location).rows) != total:
             raise InputError(f"{location}: it has {rows:,} frames, not {total:,}. Correct utt2num_frames.")
-        span = read_matrix(location, first, stop)
+        span = self.raw.read(i, first, stop)
         if span.shape != (stop - first, self.frontend.dim):
             raise InputError(
                 f"{location}: {len(span):,} frames of {span.shape[1]} dimensions are there, but "
@@ -153,16 +171,10 @@ class Corpus:
             raise self.unreadable(i, self.why_unusable(i).reason)
         if self._resident is not None:
             return self._resident[self.offsets[i] : self.offsets[i + 1]][start:stop]
-        location, total, times = self.feats[i], self._rows.item(i), self.times(i)[start:stop]
+        total, times = self._rows.item(i), self.times(i)[start:stop]
         if not len(times):
             return np.zeros((0, self.frontend.dim), np.float32)
-        read = partial(self._read_rows, location, total, *span_needed(self.frontend, times, total))
-        try:
-            span = self._retries(location.path, read)
-        except InputError as error:
-            files, temporary = self.feats.file_numbers, isinstance(error, OSError) or location.command
-            lost = int(np.count_nonzero(files == files[i])) if temporary else 0
-            raise UnreadableUtterance(self.path, self.id(i), str(error), lost) from None
+        span = self.attempt(i, partial(self._read_rows, i, total, *span_needed(self.frontend, times, total)))
         return select_frames(self.frontend, span, times, total)
 
     def crop(self, i: int, start: int = 0, stop: int | None = None) -> np.ndarray:
@@ -193,9 +205,12 @@ def open_corpus(
     With all three, it is a training set for a model whose front end is fixed. `started_with` is the digest
     that a resumed run stored: if only version 0.1.0's way of reading gives that digest, it is read that way.
     """
-    request = Request(Path(path), data.allow_commands, need_speakers)
+    augmented = augment is not None and augment.needs_audio
+    keep = data.cache == "all" or (data.cache == "audio" and not augmented)
+    then_audio = augmented and data.cache != "none"
+    request = Request(Path(path), data.allow_commands, need_speakers, keep=keep, then_audio=then_audio)
     root, tables = cache_root(data.cache_dir), _tables(request.path, comm)
-    if augment is not None and augment.needs_audio and "feats.scp" in tables:
+    if augmented and "feats.scp" in tables:
         if "wav.scp" not in tables:
             raise InputError(
                 f"{path}: there is no wav.scp, and speed, noise, reverberation and the telephone need the "

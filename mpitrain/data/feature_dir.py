@@ -52,12 +52,12 @@ def write_feature_dir(source: Path, target: Path, config: Config, comm: Comm) ->
     parent = target if target.is_dir() else target.parent
     advice = "Choose a directory that all ranks can write."
     with staging(parent, comm, advice, target) as folder, naming(target, folder):
-        written, failures = write_features(data, frontend, folder, comm)
+        written, failed = write_features(data, frontend, folder, comm)
         warn_of_narrow_band(source, written, data.ids.__getitem__, settings.top_hz)
         kept = np.flatnonzero(written["frames"]).tolist()
         with comm.together():
             if comm.rank == 0:
-                _list_skipped(data, written, dict(failures["failed"]), config.data.max_bad_share, folder)
+                _list_skipped(data, written, failed, config.data.max_bad_share, folder)
                 _write_tables(data, kept, folder)
                 _write_scps(data, kept, written, frontend, folder, target)
                 publish(folder, target, ["feats.scp"])
@@ -105,7 +105,7 @@ def _write_scps(
     data: DataDir, kept: list[int], written: np.ndarray, frontend: FrontEnd, folder: Path, target: Path
 ) -> None:
     for kind in ("feats", "vad") if frontend.settings.vad.enabled else ("feats",):
-        ranks, offsets = written["rank"].tolist(), written[kind].tolist()
+        ranks, offsets = written["file"].tolist(), written[kind].tolist()
         entries = ((data.ids[i], f"{target}/{archive_name(kind, ranks[i])}:{offsets[i]}") for i in kept)
         write_table(folder / f"{kind}.scp", entries)
     if data.vad is not None and not frontend.settings.vad.enabled:

@@ -9,7 +9,6 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -17,16 +16,16 @@ import numpy as np
 
 from mpitrain.config.features import VadConfig
 from mpitrain.data.bad import NOT_FINITE, Retries
-from mpitrain.data.cache import Entry, cached, stamp
+from mpitrain.data.cache import Entry, cached, folder_for, reserved
 from mpitrain.data.columns import load_locations, save_identities, save_locations
-from mpitrain.data.computed import (
-    all_failures,
-    archive_name,
-    cached_features,
-    files_behind,
-    recovered,
-    with_progress,
-)
+from mpitrain.data.computed import all_failures, archive_name, audio_product, features_product, with_progress
+from mpitrain.data.pieces import cached_in_pieces, own_pieces_are_current, piece_folders
+from mpitrain.data.provenance import files_behind, record_sources, sources_unchanged
+from mpitrain.data.raw import RawFeatures
+from mpitrain.data.recordings import Recordings, save_recordings
+from mpitrain.data.usage import Use
+from mpitrain.device.memory import give_back
+from mpitrain.device.runtime import start_tensorflow
 from mpitrain.errors import InputError
 from mpitrain.files import naming
 from mpitrain.frontend.frames import energy_vad
@@ -40,6 +39,8 @@ HEADERS_CHECKED = 50_000
 """In a larger set with utt2num_frames, only this many headers are read, unless one disagrees with it."""
 AUDIO_SAMPLES = 5
 FINGERPRINTED = 16
+ARCHIVE_BYTES, FEWEST_BYTES = 2**26, 2**12
+"""So much of all archives together is checksummed, but at least so much of each."""
 DIGESTED = "ids", "ids.bounds", "speakers", "speakers.bounds", "labels", "originals", "recordings", "frames"
 
 
@@ -58,93 +59,120 @@ class Request:
     """Note the audio of a few utterances, to compare their stored features with."""
     legacy: bool = False
     """As in DataDir."""
+    keep: bool = True
+    """Store the computed features. Otherwise each read computes them again."""
+    then_audio: bool = False
+    """The audio will be cached next. This only adds to the size that is stated."""
 
-    def key(self) -> list[Any]:
-        settings = self.compute and self.compute.settings
-        return [
-            [os.path.realpath(self.path), os.getcwd(), stamp(self.path / name for name in TABLES)],
-            [self.allow_commands, self.sample_audio, self.legacy, self.vad and self.vad.model_dump()],
-            settings and [spectral_settings(settings), settings.channel, settings.vad.model_dump()],
-        ]
+    def key(self, root: Path) -> list[Any]:
+        key: list[Any] = [os.path.realpath(self.path), os.getcwd(), self.allow_commands, self.sample_audio]
+        key += [self.legacy, self.vad and self.vad.model_dump()]
+        if settings := self.compute and self.compute.settings:
+            # The index holds the paths of the cached features, so it cannot move with the cache.
+            key += [spectral_settings(settings), settings.channel, settings.vad.model_dump(), self.keep]
+            key.append(os.path.realpath(root))
+        return key
 
 
 def open_index(request: Request, root: Path, comm: Comm) -> Entry:
     """Collective."""
+    folder = folder_for(root, "index", comm.share(request.key(root)))
+    uses = reserved(folder, request.path, comm)
 
     def is_current(entry: Entry) -> bool:
-        facts = entry.facts
-        if stamp(entry.texts("sources")) != facts["stamp"] or recovered(facts):
+        if comm.rank == 0 and not _describes_files(entry, request):
             return False
-        if request.compute and not Entry(Path(facts["computed"])).is_whole():
-            return False
-        if request.need_speakers and not facts["has_speakers"]:
-            return False
-        feats = load_locations(entry, "feats")
-        return bool((matrix_shapes(feats[i] for i in facts["retry_stored"]) < 0).all())
+        if not request.compute:
+            return True
+        computed = Entry(root / entry.facts["computed"])
+        if comm.rank == 0 and computed.folder.exists():
+            uses.append(Use(computed.folder.parent))
+        return computed.is_whole() and own_pieces_are_current(computed, comm)
 
-    return cached(root, "index", request.key(), comm, partial(_build, request, root, comm), is_current)
+    index = cached(folder, "index", comm, partial(_build, request, root, comm, uses), is_current)
+    index.uses += uses
+    give_back()
+    return index
 
 
-def _build(request: Request, root: Path, comm: Comm, entry: Entry) -> dict[str, Any]:
-    facts = comm.share(_save_tables(request, root, comm, entry))
-    feats = load_locations(entry, "feats")
-    failed = dict(facts["failed"])
-    rows, facts["dim"], facts["verified"] = _count_rows(request, entry, feats, failed, comm)
+def _describes_files(entry: Entry, request: Request) -> bool:
+    if not (sources_unchanged(entry, "tables") and sources_unchanged(entry, "archives")):
+        return False
+    if request.need_speakers and not entry.facts["has_speakers"]:
+        return False
+    feats = RawFeatures(entry, request.compute).locations
+    return bool((matrix_shapes(feats[i] for i in entry.facts["retry_stored"]) < 0).all())
+
+
+def _build(request: Request, root: Path, comm: Comm, uses: list[Use], entry: Entry) -> dict[str, Any]:
+    with comm.together():
+        facts = {} if comm.rank else _save_tables(request, entry)
+    facts = comm.share(facts)
+    if request.compute:
+        computed = _compute(request, request.compute, root, comm, entry)
+        facts |= {"computed": str(computed.folder.relative_to(root)), "failed": computed.facts["failed"]}
+        uses += computed.uses
+    raw, failed = RawFeatures(entry, request.compute), dict(facts.get("failed", ()))
+    rows, facts["dim"], facts["verified"] = _count_rows(request, entry, raw.locations, failed, comm)
     facts["retry_stored"] = [] if request.compute else sorted(failed)[:: len(failed) // 3 + 1]
     has_vad = entry.has("vad.files") or request.vad
-    frames = _apply_vad(request, entry, feats, rows, failed, comm) if has_vad else rows
+    frames = _apply_vad(request, entry, raw.locations, rows, failed, comm) if has_vad else rows
     with comm.together():
         if comm.rank == 0:
             entry.save("rows", rows)
             entry.save("frames", frames)
             facts["failed"] = sorted(failed.items())
-            facts["digest"] = _digest(entry, feats, computed=request.compute is not None)
+            facts["digest"] = _digest(entry, raw, computed=request.compute is not None)
     return facts
 
 
-def _save_tables(request: Request, root: Path, comm: Comm, entry: Entry) -> dict[str, Any]:
-    data = None
-    facts: dict[str, Any] = {"failed": [], "legacy": request.legacy}
-    with comm.together():
-        if comm.rank == 0 or request.compute:
-            data = read_data_dir(request.path, request.allow_commands, request.need_speakers, request.legacy)
-        if comm.rank == 0 and data is not None:
-            entry.save_texts("sources", (path for path, _ in groupby(_sources(data, request))))
-            facts |= {"stamp": stamp(entry.texts("sources")), "has_speakers": data.speakers is not None}
-    if data is None:
-        return facts
-    feats, vad, stated = data.feats, data.vad, data.num_frames
+def _save_tables(request: Request, entry: Entry) -> dict[str, Any]:
+    record_sources(entry, "tables", (request.path.absolute() / name for name in TABLES))
+    data = read_data_dir(request.path, request.allow_commands, request.need_speakers, request.legacy)
+    archives = list(_archives(data, request))
+    record_sources(entry, "archives", archives, max(ARCHIVE_BYTES // (len(archives) or 1), FEWEST_BYTES))
+    facts: dict[str, Any] = {"has_speakers": data.speakers is not None}
+    save_identities(entry, data)
+    if data.vad is not None:
+        save_locations(entry, "vad", data.vad)
     if request.compute:
-        computed = cached_features(data, request.compute, root, comm)
-        facts |= computed.facts | {"computed": str(computed.folder)}
-        feats, stated = _written_locations(computed, "feats"), computed.array("written")["frames"]
-        if vad is None and request.compute.settings.vad.enabled:
-            vad = _written_locations(computed, "vad")
-    if comm.rank == 0 and feats is not None:
-        save_identities(entry, data)
-        save_locations(entry, "feats", feats)
-        if vad is not None:
-            save_locations(entry, "vad", vad)
-        if stated is not None:
-            entry.save("stated", stated)
+        save_recordings(entry, data.path, len(data), data.audio)
+    elif data.feats is not None:
+        save_locations(entry, "feats", data.feats)
+        if data.num_frames is not None:
+            entry.save("stated", data.num_frames)
         if request.sample_audio:
-            facts["audio_samples"], facts["no_audio"] = _audio_samples(data, feats)
+            facts["audio_samples"], facts["no_audio"] = _audio_samples(data, data.feats)
     return facts
 
 
-def _sources(data: DataDir, request: Request) -> Iterator[str]:
+def _compute(request: Request, frontend: FrontEnd, root: Path, comm: Comm, entry: Entry) -> Entry:
+    """Cache the features, and save where they are. A change to utt2spk keeps them valid. Collective."""
+    settings = frontend.settings
+    start_tensorflow(comm)
+    then = audio_product(settings.sample_rate, settings.channel, keep=True) if request.then_audio else None
+    recordings = Recordings.of_index(request.path, entry)
+    computed = cached_in_pieces(root, features_product(frontend, request.keep), recordings, comm, then)
+    with comm.together():
+        if comm.rank == 0:
+            entry.save("stated", computed.array("records")["frames"])
+            if request.keep:
+                save_locations(entry, "feats", _written_locations(computed, "feats"))
+            if settings.vad.enabled and not entry.has("vad.files"):
+                save_locations(entry, "vad", _written_locations(computed, "vad"))
+    return computed
+
+
+def _archives(data: DataDir, request: Request) -> Iterator[str]:
     for column in (data.vad,) if request.compute else (data.feats, data.vad):
         for path, command in zip(column.paths, column.commands, strict=True) if column else ():
             yield from files_behind(path, command, data.path)
-    if request.compute:
-        for source in map(data.audio, range(len(data))):
-            yield from files_behind(source.path, source.command, data.path)
 
 
 def _written_locations(computed: Entry, kind: str) -> Locations:
-    written = computed.array("written")
-    paths = [str(computed.folder / archive_name(kind, rank)) for rank in range(written["rank"].max() + 1)]
-    return Locations(written["rank"], written[kind], paths, [False] * len(paths))
+    written = computed.array("records")
+    paths = [os.path.realpath(folder / archive_name(kind)) for folder in piece_folders(computed)]
+    return Locations(written["file"], written[kind], paths, [False] * len(paths))
 
 
 def _audio_samples(data: DataDir, feats: Locations) -> tuple[list[Any], str]:
@@ -247,15 +275,15 @@ def _apply_vad(
     return comm.allgather_rows(frames, [len(share) for share in shares])
 
 
-def _digest(entry: Entry, feats: Locations, computed: bool) -> str:
+def _digest(entry: Entry, raw: RawFeatures, computed: bool) -> str:
     """A hash of the ids, speakers, lengths and a few utterances' features. It covers no path."""
     digest = hashlib.sha256()
     for name in DIGESTED:
         digest.update(entry.array(name).data)
     usable, retries = np.flatnonzero(entry.array("frames")), Retries(wait_for_missing=False)
-    for i in usable[:: len(usable) // FINGERPRINTED + 1]:
+    for i in usable[:: len(usable) // FINGERPRINTED + 1].tolist():
         try:
-            values = retries(feats[i].path, partial(read_matrix, feats[i], 0, 1000))
+            values = retries(raw.locations[i].path, partial(raw.read, i, 0, 1000))
         except InputError:
             continue
         # The last bits of computed features depend on the CPU, and a run may move to another.

@@ -171,32 +171,56 @@ def analyser(frontend: FrontEnd) -> Callable[[np.ndarray], tuple[np.ndarray, np.
     return analyse
 
 
+def _chunk(
+    frontend: FrontEnd, held: np.ndarray, dropped: int, first: int, stop: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Frames [first, stop), from the audio after its first `dropped` samples."""
+    activity.beat()
+    start, end = frames.samples_needed(frontend, first, stop)
+    samples = frames.mirrored(held, start - dropped, end - dropped)
+    if frontend.is_speechbrain:
+        places = np.arange(start, end)
+        samples = samples * ((places >= 0) & (places < dropped + len(held)))
+    return analyser(frontend)(samples)
+
+
+def _first_sample_kept(frontend: FrontEnd, frame: int) -> int:
+    """The mirror at the end of the audio may reach back before the frame."""
+    return max(frame * frontend.shift_samples - 2 * frontend.frame_samples, 0)
+
+
 def feature_blocks(
     frontend: FrontEnd, audio: Iterable[np.ndarray]
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """`raw_features` in parts, in bounded memory. How the audio is cut into blocks changes no bit."""
-    analyse, held, dropped, first = analyser(frontend), np.zeros(0, np.float32), 0, 0
-
-    def chunk(first: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
-        activity.beat()
-        start, end = frames.samples_needed(frontend, first, stop)
-        samples = frames.mirrored(held, start - dropped, end - dropped)
-        if frontend.is_speechbrain:
-            places = np.arange(start, end)
-            samples = samples * ((places >= 0) & (places < dropped + len(held)))
-        return analyse(samples)
-
+    analyser(frontend)  # Also for empty audio, impossible settings are an error.
+    held, dropped, first = np.zeros(0, np.float32), 0, 0
     for block in audio:
         held = np.concatenate([held, block]) if len(held) else block
         while frames.samples_needed(frontend, first, first + CHUNK_FRAMES)[1] <= dropped + len(held):
-            yield chunk(first, first + CHUNK_FRAMES)
+            yield _chunk(frontend, held, dropped, first, first + CHUNK_FRAMES)
             first += CHUNK_FRAMES
-        # The mirror at the end of the audio may reach back before the next frame.
-        needed = max(first * frontend.shift_samples - 2 * frontend.frame_samples, 0)
+        needed = _first_sample_kept(frontend, first)
         held, dropped = held[needed - dropped :], needed
     count = frontend.count_frames(dropped + len(held))
     for start in range(first, count, CHUNK_FRAMES):
-        yield chunk(start, min(start + CHUNK_FRAMES, count))
+        yield _chunk(frontend, held, dropped, start, min(start + CHUNK_FRAMES, count))
+
+
+def span_features(
+    frontend: FrontEnd, read: Callable[[int, int], np.ndarray], first: int, stop: int, total: int
+) -> np.ndarray | None:
+    """Rows [first, stop) of the `total` of `raw_features`, bit for bit, since the chunks are the same.
+
+    `read` gives a slice of the samples. None if the audio is too short for that many frames.
+    """
+    starts = range(first - first % CHUNK_FRAMES, stop, CHUNK_FRAMES)
+    last, dropped = min(starts[-1] + CHUNK_FRAMES, total), _first_sample_kept(frontend, starts[0])
+    held = read(dropped, frames.samples_needed(frontend, 0, last + 1)[1])
+    if frontend.count_frames(dropped + len(held)) < last:
+        return None
+    chunks = [_chunk(frontend, held, dropped, start, min(start + CHUNK_FRAMES, last))[0] for start in starts]
+    return np.concatenate(chunks)[first - starts[0] : stop - starts[0]]
 
 
 def raw_features(

@@ -18,7 +18,6 @@ from mpitrain.data.corpus import Corpus
 from mpitrain.errors import InputError
 from mpitrain.job.activity import activity
 from mpitrain.job.comm import Comm
-from mpitrain.kaldi.archive import read_matrix
 from mpitrain.kaldi.datadir import TABLES
 from mpitrain.training.run.resume import differences
 
@@ -84,11 +83,13 @@ def require_same_features(comm: Comm, corpus: Corpus) -> None:
     retries, facts = Retries(wait_for_missing=False), {}
     usable = np.flatnonzero(corpus.frames)
     for i in usable[:: len(usable) // SAMPLED_UTTERANCES + 1].tolist():
-        if (location := corpus.feats[i]).command:
+        if (location := corpus.raw.locations[i]).command:
             continue  # It may dither, and so never give the same values twice.
         try:
-            values = retries(location.path, partial(read_matrix, location, 0, SAMPLED_FRAMES))
-            fact = f"checksum {hashlib.sha256(values.tobytes()).hexdigest()[:8]}"
+            values = retries(location.path, partial(corpus.raw.read, i, 0, SAMPLED_FRAMES))
+            # The last bits of features that a rank computes for itself depend on its CPU.
+            checksum = hashlib.sha256(values.tobytes()).hexdigest()[:8]
+            fact = f"checksum {checksum}" if corpus.raw.stored else "readable"
         except InputError:
             fact = "unreadable"
         facts[f"{corpus.id(i)!r} in {location.path}"] = fact

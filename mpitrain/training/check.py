@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from mpitrain.config.load import load_config
 from mpitrain.config.schema import Config
+from mpitrain.data.cache import for_run
 from mpitrain.device.runtime import choose_kernels, start_tensorflow
 from mpitrain.errors import InputError
 from mpitrain.job.comm import Comm
@@ -73,7 +74,7 @@ def check(
             raise InputError(f"--base-vectors: {run_dir} is no piggyback run. Leave the option out.")
     # A run directory may be somebody else's, so only a config that the user names can allow commands.
     allow_commands = allow_commands or (config.data.allow_commands and not config_or_run.is_dir())
-    data_config = config.data.model_copy(
+    data_config = for_run(config.data, run_dir).model_copy(
         update={"allow_commands": allow_commands, "base_vectors": base_vectors or config.data.base_vectors}
     )
     with Watchdog(comm, run_dir if len(set(comm.hosts)) > 1 else None, config.parallel.timeout):

@@ -2,12 +2,14 @@
 
 import logging
 import math
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 
 import numpy as np
 
 from mpitrain.config.schema import Config
-from mpitrain.data.corpus import open_corpus
+from mpitrain.data.cache import for_run
+from mpitrain.data.corpus import Corpus, open_corpus
 from mpitrain.data.plan import Planner
 from mpitrain.device.numerics import prepare_training
 from mpitrain.device.runtime import choose_kernels, has_fast_bfloat16
@@ -115,6 +117,26 @@ def _restore_heads(
     return objective, {name: array for name, array in shared.items() if name not in objective.layout.spans}
 
 
+def open_data(
+    config: Config, comm: Comm, pinned: FrontEnd | None, started: Mapping[str, str | None]
+) -> tuple[Corpus, Corpus | None]:
+    """The training and the dev set. `started` has the digests of a run that is resumed. Collective."""
+    data = for_run(config.data, config.run_dir)
+    corpus = open_corpus(
+        data.train,
+        data,
+        comm,
+        features=config.features,
+        augment=config.augment,
+        frontend=pinned,
+        started_with=started.get("data.train"),
+    )
+    if data.dev is None:
+        return corpus, None
+    dev = open_corpus(data.dev, data, comm, frontend=corpus.frontend, started_with=started.get("data.dev"))
+    return corpus, dev
+
+
 def set_up(
     config: Config,
     comm: Comm,
@@ -132,23 +154,7 @@ def set_up(
     with comm.together(), activity.long_job():
         if comm.rank == 0 and not resuming:
             preflight.check_inputs(config, init)
-    started = earlier.digests if earlier and resuming else {}
-    corpus = open_corpus(
-        config.data.train,
-        config.data,
-        comm,
-        features=config.features,
-        augment=config.augment,
-        frontend=pinned,
-        started_with=started.get("data.train"),
-    )
-    dev = (
-        open_corpus(
-            config.data.dev, config.data, comm, frontend=corpus.frontend, started_with=started.get("data.dev")
-        )
-        if config.data.dev
-        else None
-    )
+    corpus, dev = open_data(config, comm, pinned, earlier.digests if earlier and resuming else {})
     with comm.together(), activity.long_job():
         network = Network(config.model, corpus.frontend.dim)
         planner = Planner(corpus, config, network.context)

@@ -22,7 +22,7 @@ from mpitrain.training.run.state import RunState
 log = logging.getLogger(__name__)
 
 
-def _inherit(config: Config, earlier: RunState | None) -> tuple[Config, StoredModel | None]:
+def inherit(config: Config, earlier: RunState | None) -> tuple[Config, StoredModel | None]:
     """With train.init, a config that has no `model` or `features` section takes that model's."""
     if not config.train.init:
         return config, None
@@ -72,7 +72,7 @@ def train(config: Config, comm: Comm, simulated: bool = False) -> None:
         folder = RunFolder(config, comm, stack)
         earlier, arrays = _find_checkpoint(folder, comm)
         with comm.together():
-            config, init = _inherit(config, earlier)
+            config, init = inherit(config, earlier)
         if earlier and earlier.step:
             resume.require_same_command(earlier, config, simulated)
             resume.refuse_changes(earlier, config)

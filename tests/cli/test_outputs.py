@@ -13,7 +13,7 @@ from mpitrain.timing.file import save_timing
 from tests.report.fake_run import FACTS, two_ranks
 from tests.scoring.samples import command
 
-WRITE_NOTHING = {"check", "config", "validate", "verify", "identify", "doctor"}
+WRITE_NOTHING = {"check", "config", "validate", "verify", "identify", "doctor", "cache"}
 WRITE_A_FILE = [
     "score vectors/xvector.scp train/trials {} --model run --backend backend",
     "eval run train --scores {}",

@@ -3,7 +3,7 @@ import signal
 import numpy as np
 import pytest
 
-from mpitrain.data.cache import cached
+from mpitrain.data.cache import cached, reserved
 from mpitrain.errors import InputError
 from mpitrain.job.comm import Comm
 from tests.launch import python
@@ -15,7 +15,7 @@ def entry(root, value, current=True, meanwhile=lambda: None):
         meanwhile()
         return {"value": value}
 
-    return cached(root, "test", "key", Comm(), build, lambda _: current)
+    return cached(root, "test", Comm(), build, lambda _: current)
 
 
 def test_a_stale_entry_stays_as_it_is_for_jobs_that_use_it(tmp_path):
@@ -65,4 +65,4 @@ def test_texts_keep_any_script(tmp_path):
 def test_an_unusable_folder_names_the_setting(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(InputError, match="cannot write here.*data.cache_dir"):
-        entry(tmp_path / "file" / "cache", 1)
+        reserved(tmp_path / "file/cache/test", "data", Comm())

@@ -48,7 +48,7 @@ def test_errors_in_the_middle_of_a_recording_leave_no_trace_in_the_archive(tmp_p
 
     monkeypatch.setattr(computed, "audio_blocks", failing)
     monkeypatch.setattr(bad, "RETRY_SECONDS", (0, 0))
-    assert write(tmp_path)[1]["failed"] == [[0, "truncated"]]
+    assert write(tmp_path)[1] == {0: "truncated"}
     features, _ = raw_features(FrontEnd(), read_audio(tmp_path / "s-sound.wav", 16000))
     with ArchiveWriter(tmp_path / "expected.ark") as writer:
         for key, matrix in ("s-damaged", features[:0]), ("s-flaky", features), ("s-sound", features):

@@ -160,19 +160,19 @@ def test_features_are_computed_again_only_when_the_audio_changes(tmp_path, monke
 
     def computed(**features):
         corpus = sets.corpus(folder, data={"cache_dir": str(cache)}, features=features)
-        return corpus.features(0), len(list(cache.glob("features-*")))
+        return corpus.features(0), len(list(cache.glob("features-*/*/*.ark")))
 
     before, _ = computed()
     sets.table(folder / "utt2session", {"s0-0": "x"})
     monkeypatch.chdir(tmp_path)
-    assert computed(normalise="sliding")[1] == 1
+    assert computed(normalise="sliding")[1] == 4
     path = folder / "s0-0.wav"
     status = path.stat()
     soundfile.write(path, soundfile.read(path)[0][::-1], 16000)
     os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
     after, count = computed()
-    assert count == 2 and after.shape == before.shape and not np.allclose(after, before, atol=1)
-    for archive in cache.glob("features-*/*.ark"):
+    assert count == 5 and after.shape == before.shape and not np.allclose(after, before, atol=1)
+    for archive in cache.glob("features-*/*/*.ark"):
         archive.unlink()
     np.testing.assert_array_equal(computed()[0], after)
     assert computed(bins=40)[0].shape[1] == 40

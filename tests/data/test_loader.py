@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from mpitrain.data import bad, corpus, residency
+from mpitrain.data import bad, raw, residency
 from mpitrain.device import memory
 from mpitrain.errors import InputError
 from mpitrain.job.comm import even_ranges
@@ -103,7 +103,7 @@ def test_a_bad_crop_is_replaced_by_other_speech_of_its_speaker(tmp_path, mode):
 
 def test_a_passing_error_is_retried(tmp_path, monkeypatch):
     _, planner, loader = sets.loader(sets.stored(tmp_path, sets.matrices()), data={"residency": "stream"})
-    plan, read, calls = planner.plan(1), corpus.read_matrix, itertools.count(1)
+    plan, read, calls = planner.plan(1), raw.read_matrix, itertools.count(1)
     expected = loader.load(plan, range(8)).payload[0]
 
     def flaky(*args):
@@ -111,7 +111,7 @@ def test_a_passing_error_is_retried(tmp_path, monkeypatch):
             raise OSError(5, "Input/output error")
         return read(*args)
 
-    monkeypatch.setattr(corpus, "read_matrix", flaky)
+    monkeypatch.setattr(raw, "read_matrix", flaky)
     batch = loader.load(plan, range(8))
     assert not batch.problems and np.array_equal(batch.payload[0], expected)
 

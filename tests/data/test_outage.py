@@ -6,7 +6,7 @@ import itertools
 import numpy as np
 import pytest
 
-from mpitrain.data import bad, corpus, loader
+from mpitrain.data import bad, loader, raw
 from mpitrain.errors import InputError, Stopped
 from tests.data import sets
 from tests.training.conftest import here  # noqa: F401
@@ -20,7 +20,7 @@ def away(monkeypatch):
     """Call it with a test of (number of the read, location) that says which reads fail."""
     monkeypatch.setattr(bad, "RETRY_SECONDS", (0, 0, 0))
     monkeypatch.setattr(loader, "POLL_SECONDS", 0)
-    read = corpus.read_matrix
+    read = raw.read_matrix
 
     def install(fails):
         calls = itertools.count()
@@ -30,7 +30,7 @@ def away(monkeypatch):
                 raise OSError(errno.EIO, "Input/output error")
             return read(location, *span)
 
-        monkeypatch.setattr(corpus, "read_matrix", failing)
+        monkeypatch.setattr(raw, "read_matrix", failing)
 
     return install
 
