@@ -11,8 +11,9 @@ import safetensors.numpy
 from mpitrain import __version__
 from mpitrain.config.schema import LossConfig, ModelConfig
 from mpitrain.errors import InputError
-from mpitrain.files import publishing, write_atomically
+from mpitrain.files import publishing, replacing, write_atomically
 from mpitrain.frontend.record import FrontEnd
+from mpitrain.optim.array_file import write_arrays
 from mpitrain.scoring.records import read_record
 
 FORMAT = 1
@@ -46,22 +47,26 @@ class StoredModel:
 
 def write_model(folder: Path, stored: StoredModel) -> None:
     """Replace the folder's model. A crash leaves the old one, the new one or none, but never a mixture."""
-    tensors = {name: np.array(array, np.float32, order="C") for name, array in stored.weights.items()}
-    weights = safetensors.numpy.save(tensors)
+    tensors = {name: np.asarray(array, np.float32) for name, array in stored.weights.items()}
+    with publishing(Path(folder), [WEIGHTS, RECORD]) as scratch:
+        with replacing(scratch / WEIGHTS) as file:
+            checksum = write_arrays(file, tensors)
+        write_atomically(scratch / RECORD, _record(stored, checksum))
+
+
+def _record(stored: StoredModel, checksum: str) -> str:
     record = {
         "format": FORMAT,
         "written_by": f"mpitrain {__version__}",
         "step": stored.step,
-        "weights_sha256": hashlib.sha256(weights).hexdigest(),
+        "weights_sha256": checksum,
         "model": stored.model.model_dump(mode="json"),
         "frontend": stored.frontend.to_json(),
         "loss": stored.loss.model_dump(mode="json"),
         "scoring_method": stored.scoring_method,
         "classes": list(stored.classes),
     } | ({"origin": stored.origin} if stored.origin else {})
-    with publishing(Path(folder), [WEIGHTS, RECORD]) as scratch:
-        write_atomically(scratch / WEIGHTS, weights)
-        write_atomically(scratch / RECORD, json.dumps(record, indent=2, ensure_ascii=False) + "\n")
+    return json.dumps(record, indent=2, ensure_ascii=False) + "\n"
 
 
 def find_model(model: str | Path) -> Path:

@@ -5,16 +5,36 @@ A gradient has the same layout. Where the vector holds a running statistic, the 
 
 import math
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 Weights = dict[str, np.ndarray]
+Arrays = dict[str, Any]
+"""As `Weights`, but an array may be `Pieces`."""
 
 STATISTICS_RATE = 0.1
 """How far a running statistic moves towards the batch's at each step."""
+
+
+class Pieces(NamedTuple):
+    """A float32 array that no rank holds whole. Rank 0 gets its consecutive parts, once.
+
+    Iterating is collective: every rank must exhaust all of them, in the order of their names.
+    """
+
+    shape: tuple[int, ...]
+    parts: Iterator[np.ndarray]
+    dtype: np.dtype = np.dtype(np.float32)
+
+
+def exhaust(arrays: Arrays) -> None:
+    for name in sorted(arrays):
+        if isinstance(arrays[name], Pieces):
+            deque(arrays[name].parts, maxlen=0)
 
 
 @dataclass(frozen=True)
@@ -44,7 +64,11 @@ class Slot:
         if not self.spread:
             return np.full(self.shape, self.fill, np.float32)
         random = np.random.default_rng([seed, zlib.crc32(self.name.encode())])
-        return random.uniform(-self.spread, self.spread, self.shape).astype(np.float32)
+        array = np.empty(self.shape, np.float32)
+        # In parts, because the draws are float64 and a class layer can be most of a rank's memory.
+        for part in np.array_split(array.reshape(-1), 1 + self.size // 2**20):
+            part[:] = random.uniform(-self.spread, self.spread, len(part))
+        return array
 
 
 class Layout:

@@ -14,6 +14,7 @@ from mpitrain.heads.objective import LOSS_NAMES
 from mpitrain.job.activity import activity
 from mpitrain.job.timers import Timers
 from mpitrain.optim import schedules
+from mpitrain.optim.parameters import exhaust
 from mpitrain.strategies.stepper import DataOutage, Step, Stepper
 from mpitrain.timing.file import save_timing
 from mpitrain.timing.tables import as_text
@@ -145,7 +146,10 @@ class Loop:
         with self.timers("checkpoint"):
             arrays = self.stepper.gather_state() | self.setup.constants
             with self.comm.together():
-                self.folder.save(state, arrays)
+                try:
+                    self.folder.save(state, arrays)
+                finally:
+                    exhaust(arrays)  # Also after a failed write, since the other ranks are sending.
 
     def _measure(self) -> float | None:
         """Run and log the dev check, if there is one. Returns its loss."""

@@ -24,18 +24,28 @@ MEAN_SPEAKERS = 100
 """The mean of fewer speakers is mostly their own voices, so the start's mean serves better."""
 
 
+def is_weight(name: str) -> bool:
+    return "/" not in name
+
+
 def weights_of(arrays: Weights) -> Weights:
     """A checkpoint's arrays without the optimiser's."""
-    return {name: array for name, array in arrays.items() if "/" not in name}
+    return {name: array for name, array in arrays.items() if is_weight(name)}
 
 
 def average(checkpoints: Checkpoints, steps: list[int]) -> Weights:
     """The mean of the weights and the running statistics."""
+    if len(steps) == 1:
+        return checkpoints.load(steps[0], is_weight).arrays
     sums: dict[str, np.ndarray] = {}
     for step in steps:
-        for name, array in weights_of(checkpoints.load(step).arrays).items():
-            sums[name] = sums.get(name, 0.0) + array.astype(np.float64)
-    return {name: np.asarray(total / len(steps), np.float32) for name, total in sums.items()}
+        arrays = checkpoints.load(step, is_weight).arrays
+        while arrays:  # In place, and letting go of each array, because a class layer can be large.
+            name, array = arrays.popitem()
+            total = sums.setdefault(name, np.zeros(array.shape))
+            total += array
+            del array
+    return {name: np.divide(total, len(steps), out=total).astype(np.float32) for name, total in sums.items()}
 
 
 def _chosen_steps(setup: Setup) -> list[int]:
@@ -52,7 +62,7 @@ def _whole(checkpoints: Checkpoints, steps: list[int], last: int) -> list[int]:
     whole = []
     for step in steps:
         try:
-            whole.append(step if step == last else checkpoints.load(step).step)
+            whole.append(step if step == last else checkpoints.load(step, lambda _: False).step)
         except InputError as error:
             log.warning("%s The model is made without it.", error)
     return whole or [last]
@@ -89,7 +99,7 @@ def write_result(setup: Setup, comm: Comm, folder: RunFolder) -> None:
         if comm.rank == 0:
             steps = _whole(folder.checkpoints, steps, setup.state.step)
             weights = average(folder.checkpoints, steps)
-    weights = share_arrays(comm, weights)
+    weights |= share_arrays(comm, weights)
     kept = setup.constants.get(START_MEAN) if len(setup.task.corpus.speakers) < MEAN_SPEAKERS else None
     weights["embedding.mean"] = _mean_embedding(setup, comm, weights) if kept is None else kept
     method = _scoring_method(setup)

@@ -1,5 +1,6 @@
 """Put the loader, the strategy and the loop together, and run a job's steps."""
 
+import gc
 import logging
 from contextlib import AbstractContextManager, closing
 from pathlib import Path
@@ -9,6 +10,7 @@ import tensorflow as tf
 
 from mpitrain.data.loader import Loader
 from mpitrain.device.exhaustion import explaining_exhaustion
+from mpitrain.device.memory import give_back
 from mpitrain.job.comm import Comm
 from mpitrain.job.stopping import StopRequests
 from mpitrain.job.timers import Timers
@@ -118,4 +120,7 @@ def run_steps(
         folder.begin(config, task.steps_done)
         facts = _describe(setup, comm, loader.residency)
         run_strategy(task, Rank(comm, timers, loader, stop, folder.record), arrays, cluster, loop)
+    # The model needs the whole class layer on rank 0. The strategy's memory, held by cycles, makes room.
+    gc.collect()
+    give_back()
     write_result(setup, comm, folder)

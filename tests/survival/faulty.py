@@ -7,6 +7,9 @@ import threading
 import time
 from pathlib import Path
 
+import numpy as np
+import safetensors.numpy
+
 from mpitrain.cli.main import main
 from mpitrain.job import launcher, stopping
 from mpitrain.job.activity import activity
@@ -47,7 +50,8 @@ def wait_for_stop_request():
         time.sleep(0.02)
 
 
-def die_half_way(path, content):
+def die_half_way(path, arrays):
+    content = safetensors.numpy.save({name: np.asarray(array, order="C") for name, array in arrays.items()})
     path.write_bytes(content[: len(content) // 2])
     send(signal.SIGKILL)
 
@@ -107,7 +111,7 @@ def inject(fault, steps):
             at_step(wait_for_stop_request)
         case "die in checkpoint":
             names = {f".{step}.partial" for step in steps}
-            before(checkpoints, "_write_synced", lambda *a: a[0].parent.name in names and die_half_way(*a))
+            before(checkpoints, "_write_arrays", lambda *a: a[0].parent.name in names and die_half_way(*a))
         case "bug at start-up":
             before(train, "start_tensorflow", bug)
         case "bug in loader":

@@ -10,20 +10,24 @@ import errno
 import hashlib
 import json
 import logging
+import math
 import os
 import re
 import shutil
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from io import BufferedReader
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
-import numpy as np
-import safetensors.numpy
+from safetensors import safe_open
 
 from mpitrain.errors import Failure, InputError
 from mpitrain.files import publish, sync_folder
 from mpitrain.job.activity import activity
+from mpitrain.optim.array_file import write_arrays
+from mpitrain.optim.parameters import Arrays
 
 log = logging.getLogger(__name__)
 
@@ -31,13 +35,12 @@ FORMAT = 1
 ARRAYS, STATE = "arrays.safetensors", "state.json"
 _NAME = re.compile(r"(0|[1-9][0-9]*)(\.replaced)?")
 _LEFTOVER = re.compile(r"\.[0-9]+\.(partial|removed)")
-_CHUNK = 16 << 20
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     step: int
-    arrays: dict[str, np.ndarray]
+    arrays: Arrays
     state: dict[str, Any]
 
 
@@ -52,11 +55,19 @@ def _record_checksum(record: dict[str, Any]) -> str:
 
 
 def _write_synced(path: Path, content: bytes) -> None:
-    view = memoryview(content)
+    with _synced(path) as file:
+        file.write(content)
+
+
+def _write_arrays(path: Path, arrays: Arrays) -> str:
+    with _synced(path) as file:
+        return write_arrays(file, arrays)
+
+
+@contextmanager
+def _synced(path: Path) -> Iterator[BinaryIO]:
     with open(path, "wb") as file:
-        for start in range(0, len(view), _CHUNK):
-            file.write(view[start : start + _CHUNK])
-            activity.beat()
+        yield file
         file.flush()
         os.fsync(file.fileno())
     activity.beat()
@@ -82,32 +93,29 @@ class Checkpoints:
 
     def save(self, checkpoint: Checkpoint, protect: Collection[int] = ()) -> None:
         """Write a checkpoint, then remove all but the last `keep` and the steps in `protect`."""
-        arrays = safetensors.numpy.save(
-            {name: np.asarray(array, order="C") for name, array in checkpoint.arrays.items()}
-        )
         record = {
             "format": FORMAT,
             "step": int(checkpoint.step),
             "state": json.loads(json.dumps(checkpoint.state)),  # As it will be read: keys become text.
-            "arrays_sha256": hashlib.sha256(arrays).hexdigest(),
         }
-        record["sha256"] = _record_checksum(record)
         partial = self.folder / f".{checkpoint.step}.partial"
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             self._remove_leftovers()
             partial.mkdir()
-            _write_synced(partial / ARRAYS, arrays)
+            record["arrays_sha256"] = _write_arrays(partial / ARRAYS, checkpoint.arrays)
+            record["sha256"] = _record_checksum(record)
             _write_synced(partial / STATE, json.dumps(record, indent=1).encode() + b"\n")
             self._put_in_place(partial, checkpoint.step)
         except OSError as error:
             shutil.rmtree(partial, ignore_errors=True)
-            raise self._write_failure(error, checkpoint.step, len(arrays)) from error
+            size = sum(array.dtype.itemsize * math.prod(array.shape) for array in checkpoint.arrays.values())
+            raise self._write_failure(error, checkpoint.step, size) from error
         self._prune(checkpoint.step, protect)
 
     def _write_failure(self, error: OSError, step: int, size: int) -> Failure:
         full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-        fix = f"Free at least {size / 2**20 + 0.5:.0f} MiB" if full else "Remove the cause"
+        fix = f"Free at least {math.ceil(size / 2**20)} MiB" if full else "Remove the cause"
         whole = [earlier for earlier in self.steps() if earlier not in self._damaged]
         outcome = f"goes on from step {whole[-1]}, whose checkpoint is whole" if whole else "starts again"
         return Failure(
@@ -142,21 +150,27 @@ class Checkpoints:
                 self.path(step).rename(self.folder / f".{step}.removed")
         self._remove_leftovers()
 
-    def load(self, step: int) -> Checkpoint:
+    def load(self, step: int, wanted: Callable[[str], bool] = lambda name: True) -> Checkpoint:
+        """All of it is checked, and the arrays whose names are `wanted` are read."""
         path = self.path(step)
         if not path.exists():
             known = ", ".join(map(str, self.steps())) or "none"
             raise InputError(f"{path}: there is no such checkpoint. Steps that have one: {known}.")
         record = self._read_record(path, step)
-        arrays = self._read(path, ARRAYS)
-        if hashlib.sha256(arrays).hexdigest() != record["arrays_sha256"]:
-            raise DamagedCheckpoint(f"{path}: damaged: {ARRAYS} does not match its checksum.")
-        return Checkpoint(step, safetensors.numpy.load(arrays), record["state"])
+        with self._reading(path, ARRAYS) as file:
+            if hashlib.file_digest(file, "sha256").hexdigest() != record["arrays_sha256"]:
+                raise DamagedCheckpoint(f"{path}: damaged: {ARRAYS} does not match its checksum.")
+            # A memory map would count as a second copy of the file.
+            with safe_open(path / ARRAYS, "np", backend="pread") as stored:
+                arrays = {name: stored.get_tensor(name) for name in filter(wanted, stored.keys())}
+        return Checkpoint(step, arrays, record["state"])
 
     @staticmethod
-    def _read(path: Path, name: str) -> bytes:
+    @contextmanager
+    def _reading(path: Path, name: str) -> Iterator[BufferedReader]:
         try:
-            return (path / name).read_bytes()
+            with open(path / name, "rb") as file:
+                yield file
         except (FileNotFoundError, NotADirectoryError):
             raise DamagedCheckpoint(f"{path}: damaged: {name} is missing.") from None
         except OSError as error:
@@ -168,7 +182,8 @@ class Checkpoints:
 
     def _read_record(self, path: Path, step: int) -> dict[str, Any]:
         try:
-            record = json.loads(self._read(path, STATE))
+            with self._reading(path, STATE) as file:
+                record = json.load(file)
         except (ValueError, RecursionError):
             record = None
         if not isinstance(record, dict) or not isinstance(record.get("format"), int):

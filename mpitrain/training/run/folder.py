@@ -16,7 +16,7 @@ from mpitrain.errors import InputError
 from mpitrain.files import replacing, write_atomically
 from mpitrain.job.comm import Comm
 from mpitrain.job.ending import ending
-from mpitrain.optim.parameters import Weights
+from mpitrain.optim.parameters import Arrays
 from mpitrain.training.progress import log_to_file
 from mpitrain.training.run.checkpoints import Checkpoint, Checkpoints
 from mpitrain.training.run.claim import DONE, HEADER
@@ -102,7 +102,7 @@ class RunFolder:
         if self._writes:
             self._metrics.write({"event": event, "step": step, **values})
 
-    def save(self, state: RunState, arrays: Weights) -> None:
+    def save(self, state: RunState, arrays: Arrays) -> None:
         if self._writes:
             self._lease.confirm()
             self._metrics.sync()
