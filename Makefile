@@ -46,6 +46,7 @@ bench: install .venv-peer/installed
 	"$(BIN)/python" scripts/bench/step.py --rounds $(ROUNDS) $(if $(DATA),"$(DATA)") $(if $(BASELINE),--baseline "$(BASELINE)")
 	"$(BIN)/python" scripts/bench/loading.py --rounds $(ROUNDS) $(if $(DATA),"$(DATA)")
 	$(if $(BASELINE),"$(BIN)/python" scripts/bench/loading.py --rounds $(ROUNDS) $(if $(DATA),"$(DATA)") --baseline "$(BASELINE)")
+	"$(BIN)/python" scripts/bench/sizes.py
 	"$(BIN)/python" scripts/bench/index.py
 	"$(BIN)/python" scripts/bench/drawing.py
 	"$(BIN)/python" scripts/bench/scoring.py

@@ -19,6 +19,8 @@ TARGETS = START + "distillation.targets"
 
 
 class Distillation(TrainingOnlyHead):
+    reach = "rows"
+
     def values_from_data(self, init: Pretrained, data: TrainingSet) -> Weights:
         utterances, embeddings = data.embedded()
         targets = np.zeros((len(data.labels), self.dim), np.float32)

@@ -38,16 +38,26 @@ def project(weights: Mapping[str, Tensor], embeddings: Tensor, mean: Tensor, var
     return math.sqrt(x.shape[1]) * tf.math.l2_normalize(x, 1, epsilon=1e-6)
 
 
+def _symmetric(matrix: Tensor) -> Tensor:
+    """Using the symmetric part gives a symmetric gradient, so P and Q stay symmetric."""
+    return (matrix + tf.transpose(matrix)) / 2
+
+
+def _codes(weights: Mapping[str, Tensor], x: Tensor) -> Tensor:
+    """All that a pair's score needs of one side: x, followed by xᵀQx + cᵀx.  [n, d] → [n, d + 1]"""
+    factors = tf.matmul(x, _symmetric(weights["dplda.Q"])) + weights["dplda.c"]
+    return tf.concat([x, tf.reduce_sum(factors * x, 1, keepdims=True)], 1)
+
+
+def _code_scores(weights: Mapping[str, Tensor], left: Tensor, right: Tensor) -> Tensor:
+    x, own = tf.split(left, [left.shape[1] - 1, 1], 1)
+    factors = tf.concat([tf.matmul(x, _symmetric(weights["dplda.P"])), tf.ones_like(own)], 1)
+    return tf.matmul(factors, right, transpose_b=True) + (own + weights["dplda.k"])
+
+
 def pair_scores(weights: Mapping[str, Tensor], x: Tensor, y: Tensor) -> Tensor:
     """s(x, y) = xᵀPy + xᵀQx + yᵀQy + cᵀ(x + y) + k.  [n, d], [m, d] → [n, m]"""
-    p, q, c, k = (weights[name] for name in SCORER)
-    # Using the symmetric part gives a symmetric gradient, so P and Q stay symmetric.
-    p, q = (p + tf.transpose(p)) / 2, (q + tf.transpose(q)) / 2
-
-    def own(z: Tensor) -> Tensor:
-        return tf.reduce_sum((tf.matmul(z, q) + c) * z, 1)
-
-    return tf.matmul(tf.matmul(x, p), y, transpose_b=True) + own(x)[:, None] + own(y) + k
+    return _code_scores(weights, _codes(weights, x), _codes(weights, y))
 
 
 def threshold(p_target: float) -> float:
@@ -61,10 +71,10 @@ def loss_weights(labels: np.ndarray, originals: np.ndarray, p_target: float) -> 
     Pairs cut from the same speech do not count, and a kind of pair that does not occur gets 0.
     """
 
-    def equal_pairs(*keys: np.ndarray) -> int:
-        return int(np.square(np.unique(np.stack(keys), axis=1, return_counts=True)[1]).sum())
+    def equal_pairs(keys: np.ndarray) -> int:
+        return int(np.square(np.unique(keys, return_counts=True)[1]).sum())
 
-    targets = equal_pairs(labels) - equal_pairs(labels, originals)
+    targets = equal_pairs(labels) - equal_pairs((labels.astype(np.int64) << 32) + originals)
     nontargets = len(labels) ** 2 - equal_pairs(originals) - targets
     entropy = -p_target * math.log(p_target) - (1 - p_target) * math.log(1 - p_target)
     return (
@@ -90,6 +100,7 @@ def _warn_of_other_network(backend: str, init: Pretrained | None) -> None:
 
 
 class Dplda(Head):
+    reach = "pairs"
     _size: int | None = None
     """The dimension in which pairs are scored, where a backend or a checkpoint overrides the config's."""
     _start: Mapping[str, np.ndarray] = {}
@@ -133,23 +144,44 @@ class Dplda(Head):
         )
         return pairs | {"loss_weights": np.array(weights, np.float32)}
 
-    def _scores(self, weights: Mapping[str, Tensor], x: Tensor, block: Block) -> Tensor:
-        return pair_scores(weights, block.own(x), x)
+    @property
+    def code_size(self) -> int:
+        return (self._size or self.config.dim) + 1
+
+    def encode(self, weights: Mapping[str, Tensor], embeddings: Tensor, moments: Tensor) -> Tensor:
+        """`moments` are the batch's mean and variance.  [n, dim], [2, dim] → [n, code_size]"""
+        return _codes(weights, project(weights, embeddings, *self._statistics(weights, moments).values()))
+
+    def _statistics(self, weights: Mapping[str, Tensor], moments: Tensor) -> dict[str, Tensor]:
+        return {name: weights[name] if self.frozen else moments[n] for n, name in enumerate((MEAN, VARIANCE))}
 
     def loss(self, weights: Mapping[str, Tensor], block: Block) -> Loss:
-        mean, variance = weights[MEAN], weights[VARIANCE]
-        if not self.frozen:
-            w = block.weights[:, None] / tf.reduce_sum(block.weights)
-            mean = tf.reduce_sum(w * block.embeddings, 0)
-            variance = tf.reduce_sum(w * tf.square(block.embeddings - mean), 0)
-        scores = self._scores(weights, project(weights, block.embeddings, mean, variance), block)
+        w = block.weights[:, None] / tf.reduce_sum(block.weights)
+        mean = tf.reduce_sum(w * block.embeddings, 0)
+        moments = tf.stack([mean, tf.reduce_sum(w * tf.square(block.embeddings - mean), 0)])
+        codes = self.encode(weights, block.embeddings, moments)
+        return self._loss(weights, block, moments, _code_scores(weights, block.own(codes), codes))
+
+    def loss_against(
+        self, weights: Mapping[str, Tensor], block: Block, moments: Tensor, codes: Tensor
+    ) -> Loss:
+        """The same value, from the block's own embeddings and the constant codes of all rows.
+
+        A pair's loss is symmetric. So doubling the gradient of the own codes accounts for the pairs in which
+        they come second, and the blocks' gradients add up to those of the batch.
+        """
+        own = self.encode(weights, block.own(block.embeddings), moments)
+        doubled = 2 * own - tf.stop_gradient(own)
+        return self._loss(weights, block, moments, _code_scores(weights, doubled, codes))
+
+    def _loss(self, weights: Mapping[str, Tensor], block: Block, moments: Tensor, scores: Tensor) -> Loss:
         is_target = block.own(block.labels)[:, None] == block.labels
         counted = block.own(block.originals)[:, None] != block.originals
         losses = pair_losses(scores, is_target, block.inputs["loss_weights"], self.config.p_target)
         value = tf.reduce_sum(tf.where(counted, block.inputs.get("pair_weights", 1.0) * losses, 0.0))
         distances = (tf.reduce_sum(tf.square(weights[name] - start)) for name, start in self._start.items())
         penalty = sum(self.config.regularisation * distance for distance in distances)
-        return Loss(value, penalty, {MEAN: mean, VARIANCE: variance})
+        return Loss(value, penalty, self._statistics(weights, moments))
 
     def _dev_scores(self, weights: Weights, dev: DevSet) -> PairScores:
         scorer = scoring.Dplda.from_weights(weights)

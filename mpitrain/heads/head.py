@@ -9,7 +9,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Protocol
 
 import numpy as np
 import tensorflow as tf
@@ -34,6 +34,7 @@ class Block(NamedTuple):
     """The global batch, and the rows of it whose loss is wanted."""
 
     embeddings: Tensor
+    """Of the whole batch. A head whose `reach` is not the batch may get only those of `rows`."""
     labels: Tensor
     originals: Tensor
     """Rows with equal values are cut from the same speech, and so are no fair pair."""
@@ -52,7 +53,7 @@ class Block(NamedTuple):
 
     def own(self, x: Tensor) -> Tensor:
         """The block's rows of a tensor that has a row for each segment of the batch."""
-        return tf.gather(x, self.rows)
+        return x if x.shape[0] == self.rows.shape[0] else tf.gather(x, self.rows)
 
 
 class Loss(NamedTuple):
@@ -95,6 +96,9 @@ class Head(ABC):
     frozen: bool
     compiles = True
     """Whether the xla kernels may compile its loss."""
+    reach: ClassVar[Literal["batch", "rows", "pairs"]] = "batch"
+    """What must travel for `loss`. batch: all embeddings and their gradients. rows: nothing, because it reads
+    only `block.own(block.embeddings)`. pairs: the codes of the DPLDA head."""
 
     def slots(self) -> list[Slot]:
         """Its weights and running statistics, named `NAME.something`."""

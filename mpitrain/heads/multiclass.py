@@ -3,14 +3,17 @@
 import logging
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 import tensorflow as tf
+from scipy.special import logsumexp
 from tensorflow import Tensor
 
 from mpitrain.config.schema import MulticlassConfig
-from mpitrain.heads.dev import DevSet
+from mpitrain.heads.dev import BLOCK, DevSet
 from mpitrain.heads.head import Block, Head, Loss, Measures, Pretrained, TrainingSet
+from mpitrain.job.activity import activity
 from mpitrain.optim.parameters import Slot, Weights
 from mpitrain.scoring.pairs import unit
 
@@ -25,6 +28,11 @@ def slots(config: MulticlassConfig, dim: int, classes: int) -> list[Slot]:
     """A row of the kernel for each class and sub-centre."""
     kernel = Slot.uniform(KERNEL, (classes * config.subcentres, dim), [dim])
     return [kernel, Slot(BIAS, (classes,))] if config.kind == "softmax" else [kernel]
+
+
+def tile_name(name: str, first: int) -> str:
+    """A divided layer has its arrays in tiles of consecutive classes, named after the first."""
+    return f"{name}.{first}"
 
 
 def logits(config: MulticlassConfig, weights: Mapping[str, Tensor], embeddings: Tensor) -> Tensor:
@@ -49,18 +57,33 @@ def with_margin(kind: str, cosine: Tensor, margin: Tensor) -> Tensor:
     return tf.where(cosine > -tf.cos(margin), turned, cosine - (1.0 - tf.cos(margin)))
 
 
+def marked(config: MulticlassConfig, scores: Tensor, labels: Tensor, margin: Tensor) -> tuple[Tensor, Tensor]:
+    """The logits with the margin, and a 1 at each row's own class. A label may lie outside these classes."""
+    is_own = tf.one_hot(labels, scores.shape[1])
+    if config.kind != "softmax":
+        inside = tf.clip_by_value(labels, 0, scores.shape[1] - 1)
+        own = tf.gather(scores, inside, batch_dims=1)
+        change = config.scale * with_margin(config.kind, own / config.scale, margin) - own
+        scores += is_own * change[:, None]
+    return scores, is_own
+
+
 def losses(config: MulticlassConfig, scores: Tensor, labels: Tensor, margin: Tensor) -> Tensor:
     """Each row's cross-entropy over ln(classes), so that a uniform posterior gives 1.  [n, classes] → [n]"""
-    if config.kind != "softmax":
-        own = tf.gather(scores, labels, batch_dims=1)
-        change = config.scale * with_margin(config.kind, own / config.scale, margin) - own
-        scores += tf.one_hot(labels, scores.shape[1]) * change[:, None]
+    scores, _ = marked(config, scores, labels, margin)
     return tf.nn.sparse_softmax_cross_entropy_with_logits(labels, scores) / math.log(max(scores.shape[1], 2))
 
 
 class Multiclass(Head):
+    reach = "rows"
+
     def slots(self) -> list[Slot]:
         return slots(self.config, self.dim, len(self.classes))
+
+    def tile_slots(self, tile: range) -> list[Slot]:
+        return [
+            replace(s, name=tile_name(s.name, tile.start)) for s in slots(self.config, self.dim, len(tile))
+        ]
 
     def starting_values(self, seed: int, init: Pretrained | None) -> Weights:
         arrays = super().starting_values(seed, None)
@@ -121,7 +144,15 @@ class Multiclass(Head):
             )
         if not len(known):
             return {}
-        layer = {slot.name: tf.constant(weights[slot.name]) for slot in self.slots()}
+        sums, correct = (self._dev_of_whole if KERNEL in weights else self._dev_of_tiles)(weights, dev, known)
+        return {
+            "loss_multiclass": dev.total(sums) / len(known),
+            "accuracy": dev.total([correct]) / len(known),
+        }
+
+    def _dev_of_whole(self, weights: Weights, dev: DevSet, known: np.ndarray) -> tuple[list[float], int]:
+        """This rank's terms of the summed loss, and of the number of rows that are classified correctly."""
+        layer, labels = {s.name: tf.constant(weights[s.name]) for s in self.slots()}, dev.plan.labels
         sums, correct = [], 0
         for block in dev.own_blocks(len(known)):
             rows = known[block]
@@ -129,10 +160,26 @@ class Multiclass(Head):
             each = losses(self.config, scores, tf.constant(labels[rows]), tf.zeros([]))
             sums.append(math.fsum(each.numpy().tolist()))
             correct += int((np.argmax(scores, 1) == labels[rows]).sum())
-        return {
-            "loss_multiclass": dev.total(sums) / len(known),
-            "accuracy": dev.total([correct]) / len(known),
-        }
+        return sums, correct
+
+    def _dev_of_tiles(self, weights: Weights, dev: DevSet, known: np.ndarray) -> tuple[list[float], int]:
+        """The same for a divided layer. Each rank takes all rows against its tiles, and rank 0 joins them."""
+        firsts = sorted(int(name.rpartition(".")[2]) for name in weights if name.startswith(KERNEL))
+        counts, sums, correct = dev.comm.collect(len(firsts)), [], 0
+        for rows in np.split(known, range(BLOCK, len(known), BLOCK)):
+            found, embeddings = np.empty((len(firsts), 4, len(rows))), tf.constant(dev.embeddings[rows])
+            for first, results in zip(firsts, found, strict=True):
+                tile = {slot.name: weights[tile_name(slot.name, first)] for slot in self.slots()}
+                scores, labels = logits(self.config, tile, embeddings), dev.plan.labels[rows] - first
+                own = tf.reduce_sum(tf.one_hot(labels, scores.shape[1]) * scores, 1)
+                is_right = np.argmax(scores, 1) == labels
+                results[:] = tf.reduce_logsumexp(scores, 1), own, tf.reduce_max(scores, 1), is_right
+                activity.beat()
+            normalisers, own, best, is_right = dev.comm.gather_rows(found, counts).transpose(1, 0, 2)
+            if dev.comm.rank == 0:
+                sums.append((logsumexp(normalisers, 0) - own.sum(0)).sum() / math.log(len(self.classes)))
+                correct += int(np.take_along_axis(is_right, best.argmax(0)[None], 0).sum())
+        return sums, correct
 
 
 HEAD = Multiclass

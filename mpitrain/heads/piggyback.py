@@ -12,7 +12,7 @@ from mpitrain.data.corpus import Corpus
 from mpitrain.data.plan import Plan
 from mpitrain.heads.dev import DevSet
 from mpitrain.heads.dplda import Dplda, PairScores
-from mpitrain.heads.head import Block, Pretrained, take_matching
+from mpitrain.heads.head import Block, Loss, Pretrained, take_matching
 from mpitrain.optim.parameters import Slot, Weights
 from mpitrain.scoring.dplda import BaseScorer
 from mpitrain.scoring.embeddings import read_embeddings
@@ -64,9 +64,9 @@ class Piggyback(Dplda):
         scores = self._base_scores(self.base.corpus, plan.utterances[rows.start : rows.stop], plan.utterances)
         return super().inputs(plan, rows) | {"base_scores": scores}
 
-    def _scores(self, weights: Mapping[str, Tensor], x: Tensor, block: Block) -> Tensor:
-        own = super()._scores(weights, x, block)
-        return weights[ALPHA] * own + weights[BETA] * block.inputs["base_scores"]
+    def _loss(self, weights: Mapping[str, Tensor], block: Block, moments: Tensor, scores: Tensor) -> Loss:
+        mixed = weights[ALPHA] * scores + weights[BETA] * block.inputs["base_scores"]
+        return super()._loss(weights, block, moments, mixed)
 
     def _dev_scores(self, weights: Weights, dev: DevSet) -> PairScores:
         own, utterances = super()._dev_scores(weights, dev), dev.plan.utterances

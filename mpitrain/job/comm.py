@@ -38,6 +38,11 @@ def even_ranges(count: int, parts: int) -> list[range]:
     return [range(count * part // parts, count * (part + 1) // parts) for part in range(parts)]
 
 
+def cut(whole: range, longest: int) -> list[range]:
+    """Into the fewest even parts of at most that length."""
+    return [whole[part.start : part.stop] for part in even_ranges(len(whole), -(-len(whole) // longest))]
+
+
 def _bytes(array: np.ndarray) -> np.ndarray:
     if not array.flags.c_contiguous:
         raise ValueError("MPI needs a contiguous array")
@@ -87,10 +92,14 @@ class Comm:
 
     def sum_over_ranks(self, array: np.ndarray) -> np.ndarray:
         """The sum of a small array, the same on every rank and in every run on this many ranks."""
-        if self.size == 1:
-            return array
+        return array if self.size == 1 else self._allreduce(array, MPI.SUM)
+
+    def max_over_ranks(self, array: np.ndarray) -> np.ndarray:
+        return array if self.size == 1 else self._allreduce(array, MPI.MAX)
+
+    def _allreduce(self, array: np.ndarray, operation: Any) -> np.ndarray:
         own, total = np.ascontiguousarray(array), np.empty(array.shape, array.dtype)
-        self.wait([self._mpi.Iallreduce(own, total)], for_arrival=True)
+        self.wait([self._mpi.Iallreduce(own, total, operation)], for_arrival=True)
         return total
 
     def gather_rows(self, rows: np.ndarray, counts: Sequence[int]) -> np.ndarray:

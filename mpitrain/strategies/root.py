@@ -3,11 +3,18 @@
 import numpy as np
 
 from mpitrain.optim.parameters import Weights
+from mpitrain.strategies.loss import loss_on_one_rank
+from mpitrain.strategies.state import TrainedState
 from mpitrain.strategies.stepper import Step
 from mpitrain.strategies.synchronous import Synchronous
 
 
 class Root(Synchronous):
+    def prepare(self) -> TrainedState:
+        task, layouts = self.task, (self.task.network.layout, self.task.objective.layout)
+        self._loss = loss_on_one_rank(task.objective, task.config.batch.size)
+        return TrainedState(self.comm, layouts, task.config.optim, sharded=False)
+
     def step(self, step: int, rate: float, margin: float) -> Step:
         stage, blocks, state, objective = self.stage, self.blocks, self.state, self.task.objective
         is_root, outcome = self.comm.rank == 0, np.zeros(len(objective.names) + 1)
@@ -21,8 +28,7 @@ class Root(Synchronous):
             everyone = self.tensors.gather_rows(embeddings, blocks.counts)
         if is_root:
             with stage("loss"):
-                rows = range(len(batch.plan))
-                loss = objective.gradients(state.heads.part.values, everyone, batch.plan, rows, margin)
+                loss = self._loss(state.heads.part.values, everyone, batch.plan, margin)
         with stage("scatter"):
             dembeddings = self.tensors.scatter_rows(loss.embeddings if is_root else everyone, blocks.counts)
         with stage("backward"):

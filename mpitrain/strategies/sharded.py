@@ -1,21 +1,26 @@
-"""The same step with nothing left to rank 0 alone: each rank computes the loss of its own rows, and
-updates its own part of the parameters."""
+"""The same step with nothing left to rank 0 alone: each rank computes the loss of its own rows and of its own
+classes, and updates its own part of the parameters."""
 
 import tensorflow as tf
-from tensorflow import Tensor
 
-from mpitrain.data.loader import Batch
-from mpitrain.job.activity import activity
+from mpitrain.strategies.class_layer import ClassLayer, is_worth_dividing
+from mpitrain.strategies.loss import DividedLoss
+from mpitrain.strategies.state import TrainedState
 from mpitrain.strategies.stepper import Step
 from mpitrain.strategies.synchronous import Synchronous
-from mpitrain.strategies.tree import Partials
 
-EMBEDDINGS, HEADS, NETWORK = 1, 2, 3
-"""Message tags: the heads' gradient is still under way while the others are sent."""
+HEADS, NETWORK = 2, 3
+"""Message tags: the heads' gradient is still under way while the network's is sent."""
 
 
 class Sharded(Synchronous):
-    sharded = True
+    def prepare(self) -> TrainedState:
+        task, comm, spans, classes = self.task, self.comm, self.blocks.spans, None
+        if is_worth_dividing(task):
+            classes = ClassLayer(task.objective, comm, len(spans), task.config.batch.size)
+        self._loss = DividedLoss(task.objective, comm, spans, classes)
+        layouts = task.network.layout, self._loss.layout
+        return TrainedState(comm, layouts, task.config.optim, sharded=True, classes=classes)
 
     def step(self, step: int, rate: float, margin: float) -> Step:
         stage, blocks, state, tree = self.stage, self.blocks, self.state, self.blocks.tree
@@ -26,41 +31,23 @@ class Sharded(Synchronous):
         with stage("embed"):
             embeddings = blocks.embed(batch, state.network.part.values)
         with stage("gather"):
-            everyone = self.tensors.allgather_rows(embeddings, blocks.counts)
+            heads = tf.convert_to_tensor(state.heads.part.values)
+            gathered = self._loss.gather(heads, embeddings, batch.plan)
         with stage("loss"):
-            losses, dembeddings, dheads = self._loss(batch, everyone, margin)
+            shares = self._loss.compute(heads, gathered, margin, state.class_values)
+            del heads  # The update would have to copy a variable whose value is still held.
         with stage("scatter"):
-            counts = [rows * everyone.shape[1] for rows in blocks.counts]
-            own = tf.reshape(tree.start_scatter(dembeddings, counts, EMBEDDINGS)(), embeddings.shape)
+            losses, dembeddings = self._loss.scatter(gathered, shares)
             # The heads' gradient is ready now, so it can travel during the backward pass.
-            heads_gradient = tree.start_scatter(dheads, state.heads.counts, HEADS)
+            heads_gradient = tree.start_scatter(shares.heads, state.heads.counts, HEADS)
         with stage("backward"):
-            partials = blocks.backward(batch, state.network.part.values, own)
+            partials = blocks.backward(batch, state.network.part.values, dembeddings)
         with stage("reduce"):
             gradients = [tree.start_scatter(partials, state.network.counts, NETWORK)(), heads_gradient()]
         with stage("update"):
-            losses = self.tensors.allgather_rows(losses, [len(owned) for owned in tree.owned])
-            *totals, grad_norm = state.update(tf.reduce_sum(losses, 0), gradients, rate).tolist()
+            gradients += [] if shares.classes is None else [shares.classes]
+            *totals, grad_norm = state.update(losses, gradients, rate).tolist()
         with stage("broadcast"):
-            for part in state.parts:
-                state.distribute(part)
+            state.distribute(state.network)
+            state.distribute(state.heads)
         return Step(totals, grad_norm, step - 1, batch.plan.utterances, stop, bad)
-
-    def _loss(self, batch: Batch, everyone: Tensor, margin: float) -> tuple[Tensor, Partials, Partials]:
-        """The losses of each own block, and their gradients for all embeddings and for the heads."""
-        blocks, objective, heads = self.blocks, self.task.objective, self.state.heads.part.values
-        losses, cut = {}, everyone.shape.num_elements()
-
-        def gradients(block: int) -> Tensor:
-            activity.beat()
-            if not blocks.spans[block]:
-                losses[block] = tf.zeros(len(objective.names))
-                return tf.zeros(cut + objective.layout.size)
-            losses[block], *found = objective.gradients(
-                heads, everyone, batch.plan, blocks.spans[block], margin
-            )
-            return tf.concat([tf.reshape(x, [-1]) for x in found], 0)
-
-        both = blocks.tree.add_own(gradients).items()
-        table = tf.reshape(tf.stack([losses[block] for block in blocks.own]), [-1, len(objective.names)])
-        return table, {node: x[:cut] for node, x in both}, {node: x[cut:] for node, x in both}

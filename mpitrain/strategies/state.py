@@ -10,10 +10,11 @@ from tensorflow import Tensor
 from mpitrain.config.schema import OptimConfig
 from mpitrain.device.transfer import DeviceComm, host_buffer, to_device, to_host
 from mpitrain.job.comm import Comm, even_ranges
-from mpitrain.optim.flat import ROW, FlatLayout
-from mpitrain.optim.parameters import Weights
+from mpitrain.optim.flat import ROW, FlatLayout, Vector
+from mpitrain.optim.parameters import Arrays, Weights
 from mpitrain.optim.rules import RULES
 from mpitrain.optim.update import Part, Update
+from mpitrain.strategies.class_layer import ClassLayer
 
 UPDATES = "count/updates"
 
@@ -27,7 +28,14 @@ class Divided(NamedTuple):
 
 
 class TrainedState:
-    def __init__(self, comm: Comm, layouts: Sequence[FlatLayout], config: OptimConfig, sharded: bool) -> None:
+    def __init__(
+        self,
+        comm: Comm,
+        layouts: Sequence[FlatLayout],
+        config: OptimConfig,
+        sharded: bool,
+        classes: ClassLayer | None = None,
+    ) -> None:
         """`layouts` are the network's and the heads'. Unless `sharded`, rank 0 updates all of them."""
         self._comm, self._sharded, self.parts = comm, sharded and comm.size > 1, []
         for layout in layouts:
@@ -36,8 +44,20 @@ class TrainedState:
             part = Part(layout, config, owned[comm.rank])
             self.parts.append(Divided(part, [ROW * len(own) for own in owned], host_buffer(layout.size)))
         self.network, self.heads = self.parts
-        self._update, self._updates = Update(config, [each.part for each in self.parts]), 0
+        updated, self._counts = [each.part for each in self.parts], [each.counts for each in self.parts]
+        self._classes, self._class_variables = classes, []
+        if classes:
+            updated.append(part := Part(classes.layout, config, range(classes.layout.size // ROW)))
+            self._counts.append(classes.counts)
+            self._class_variables = [part.values, *part.moments]
+        self._update, self._updates = Update(config, updated), 0
         self._moment_names = RULES[config.name].moment_names
+        self._prefixes = ["", *(f"{name}/" for name in self._moment_names)]
+
+    @property
+    def class_values(self) -> Vector | None:
+        """This rank's part of a divided class layer."""
+        return self._class_variables[0] if self._classes else None
 
     def update(self, losses: Tensor, gradients: Sequence[Tensor], rate: float) -> np.ndarray:
         """Apply the gradients of this rank's elements, if all is finite. Returns the losses and their norm.
@@ -46,9 +66,9 @@ class TrainedState:
         """
         squares = None
         if self._sharded:
-            own = zip(self._update.squares(gradients), self.parts, strict=True)
+            own = zip(self._update.squares(gradients), self._counts, strict=True)
             gather = DeviceComm(self._comm).allgather_rows
-            squares = [gather(x, [count // ROW for count in each.counts]) for x, each in own]
+            squares = [gather(x, [count // ROW for count in counts]) for x, counts in own]
         settings = to_device(self._update.settings(rate, self._updates + 1))
         outcome = to_host(self._update.apply(losses, gradients, settings, squares))
         self._updates += math.isfinite(outcome[0]) and math.isfinite(outcome[-1])
@@ -67,17 +87,24 @@ class TrainedState:
                 part.values.assign(to_device(buffer))
 
     def weights(self) -> Weights:
+        tiles = self._classes.layout.unpack(to_host(self.class_values)) if self._classes else {}
+        return self._shared_weights() | tiles
+
+    def _shared_weights(self) -> Weights:
         unpacked = (part.layout.unpack(to_host(part.values)) for part, *_ in self.parts)
         return {name: array for arrays in unpacked for name, array in arrays.items()}
 
-    def arrays(self) -> Weights:
+    def arrays(self) -> Arrays:
         """What a checkpoint holds, on rank 0. Collective."""
-        arrays = self.weights() | {UPDATES: np.array(self._updates)}
+        arrays: Arrays = self._shared_weights() | {UPDATES: np.array(self._updates)}
         for part, counts, _ in self.parts:
             for prefix, moment in zip(self._moment_names, part.moments, strict=True):
                 whole = self._comm.gather_rows(to_host(moment), counts)
                 if self._comm.rank == 0:
                     arrays |= {f"{prefix}/{name}": x for name, x in part.layout.unpack(whole).items()}
+        if self._classes:
+            for prefix, variable in zip(self._prefixes, self._class_variables, strict=True):
+                arrays |= self._classes.whole(to_host(variable), prefix)
         return arrays
 
     def load(self, arrays: Mapping[str, np.ndarray]) -> None:
@@ -93,3 +120,6 @@ class TrainedState:
             for prefix, moment in zip(self._moment_names, part.moments, strict=True):
                 whole = part.layout.pack({name: arrays.get(f"{prefix}/{name}") for name in names})
                 moment.assign(comm.scatter_rows(whole, counts))
+        if self._classes:
+            for prefix, variable in zip(self._prefixes, self._class_variables, strict=True):
+                variable.assign(self._classes.own(arrays, prefix))

@@ -18,7 +18,7 @@ from mpitrain.job.comm import Comm
 from mpitrain.job.stopping import StopRequests
 from mpitrain.job.timers import Timers
 from mpitrain.models.network import Network
-from mpitrain.optim.parameters import Weights
+from mpitrain.optim.parameters import Arrays, Weights
 
 Timings = list[tuple[str, dict[str, Any]]]
 """Each rank's host, and the snapshot of its timers."""
@@ -94,10 +94,13 @@ class Stepper(ABC):
 
     @abstractmethod
     def weights(self) -> Weights:
-        """The current model, on every rank. The arrays may change with the next step."""
+        """The current model, on every rank, but of a divided class layer only the rank's own tiles.
+
+        The arrays may change with the next step.
+        """
 
     @abstractmethod
-    def gather_state(self) -> Weights:
+    def gather_state(self) -> Arrays:
         """On rank 0, the weights by their names, and everything else with a `/` in its name."""
 
     @abstractmethod

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 
@@ -11,7 +12,7 @@ from mpitrain.data.bad import BadUtterance
 from mpitrain.data.loader import Batch
 from mpitrain.device.transfer import DeviceComm, timed
 from mpitrain.errors import Failure
-from mpitrain.optim.parameters import Weights
+from mpitrain.optim.parameters import Arrays, Weights
 from mpitrain.strategies.blocks import Blocks
 from mpitrain.strategies.state import TrainedState
 from mpitrain.strategies.stepper import DataOutage, Rank, Stepper, Task, Timings
@@ -23,21 +24,21 @@ Batches = Callable[[range], Iterator[Batch]]
 
 
 class Synchronous(Stepper):
-    sharded = False
-    """Whether each rank updates a part of the parameters, rather than rank 0 all of them."""
-
     def __init__(self, task: Task, rank: Rank, arrays: Weights, batches: Batches | None = None) -> None:
         """Takes over rank 0's `arrays`, and empties them. Without `batches`, the planner's are loaded."""
         self.task, self.rank, self.comm, self.tensors = task, rank, rank.comm, DeviceComm(rank.comm)
         self.stage, self.blocks = partial(timed, rank.timers), Blocks(task, rank)
-        layouts = task.network.layout, task.objective.layout
-        self.state = TrainedState(rank.comm, layouts, task.config.optim, self.sharded)
+        self.state = self.prepare()
         self.load_state(arrays)
         arrays.clear()
         if idle := self.blocks.counts.count(0):
             log.warning("%d of the ranks have no rows. Raise batch.size, or start fewer ranks.", idle)
         rows, plans = self.blocks.rows_to_load, map(task.planner.plan, itertools.count(task.steps_done + 1))
         self.batches = batches(rows) if batches else rank.loader.batches(plans, rows)
+
+    @abstractmethod
+    def prepare(self) -> TrainedState:
+        """Set up the strategy's loss. Returns its state, without values yet."""
 
     def sync(self, step: int, batch: Batch) -> tuple[str | None, list[BadUtterance]]:
         """Check that all ranks hold the same batch. Returns any reason to stop, and all bad utterances."""
@@ -60,7 +61,7 @@ class Synchronous(Stepper):
     def weights(self) -> Weights:
         return self.state.weights()
 
-    def gather_state(self) -> Weights:
+    def gather_state(self) -> Arrays:
         return self.state.arrays()
 
     def load_state(self, arrays: Mapping[str, np.ndarray]) -> None:

@@ -15,7 +15,7 @@ from tensorflow import Tensor
 from mpitrain.device.transfer import host_buffer, to_device, to_host
 from mpitrain.job.comm import Comm, even_ranges
 
-Partials = dict[range, Tensor]
+Partials = dict[range, Any]
 """The sums of the largest subtrees that lie within one rank's blocks. They are added on the device, and the
 ranks' sums on the host."""
 NOTHING = np.empty(0, np.float32)
@@ -33,10 +33,14 @@ def _subtrees(node: range, blocks: range) -> list[range]:
     return [subtree for half in _halves(node) for subtree in _subtrees(half, blocks)]
 
 
-def _add(a: Any, b: Any) -> Any:
-    """In place, if one of them is a buffer on the host."""
-    buffers = [x for x in (a, b) if isinstance(x, np.ndarray) and x.flags.writeable]
-    return np.add(a, b, out=buffers[0]) if buffers else a + b
+def add(a: Any, b: Any) -> Any:
+    """In place, if one of them is a buffer on the host. Dictionaries are added by their keys."""
+    for x in a, b:
+        if isinstance(x, np.ndarray) and x.flags.writeable:
+            return np.add(a, b, out=x)
+    if isinstance(a, dict):
+        return a | b | {key: add(a[key], b[key]) for key in a.keys() & b.keys()}
+    return a + b
 
 
 def _total(node: range, known: Collection[range], value: Callable[[range], Any]) -> Any:
@@ -44,7 +48,19 @@ def _total(node: range, known: Collection[range], value: Callable[[range], Any])
     if len(node) == 1 or node in known:
         return value(node)
     left, right = _halves(node)
-    return _add(_total(right, known, value), _total(left, known, value))
+    return add(_total(right, known, value), _total(left, known, value))
+
+
+def _additions(node: range, known: Collection[range]) -> list[tuple[int, int]]:
+    """The sum under `node` as a list: the first blocks of two subtrees, of which the left takes the right."""
+    if node in known:
+        return []
+    left, right = _halves(node)
+    return [*_additions(left, known), *_additions(right, known), (left.start, right.start)]
+
+
+def _on_host(partials: Partials) -> Partials:
+    return {node: x if isinstance(x, np.ndarray) else to_host(x) for node, x in partials.items()}
 
 
 class Tree:
@@ -53,57 +69,70 @@ class Tree:
         self.owned = even_ranges(blocks, comm.size)
         """The blocks of each rank."""
         self._subtrees = [_subtrees(self._root, owned) for owned in self.owned]
+        self._additions = _additions(self._root, {node for nodes in self._subtrees for node in nodes})
         self._ends = [owned.stop for owned in self.owned]
         self._buffers: dict[Hashable, np.ndarray] = {}
 
-    def _buffer(self, key: Hashable, size: int) -> np.ndarray:
+    def _buffer(self, key: Hashable, size: int, dtype: type = np.float32) -> np.ndarray:
         """Kept, because touching fresh pages costs more than the transfer."""
-        if key not in self._buffers:
-            self._buffers[key] = host_buffer(size)
-        return self._buffers[key]
+        if (key, size, dtype) not in self._buffers:
+            self._buffers[key, size, dtype] = host_buffer(size * np.dtype(dtype).itemsize // 4).view(dtype)
+        return self._buffers[key, size, dtype]
 
     def _owner(self, node: range) -> int:
         return bisect_right(self._ends, node.start)
 
-    def add_own(self, leaf: Callable[[int], Tensor]) -> Partials:
-        """Ask for this rank's blocks, the last first, and add them. Holds O(log blocks) at a time."""
-        own = reversed(self._subtrees[self._comm.rank])
+    def add_own(self, leaf: Callable[[int], Any], skip: int = 0) -> Partials:
+        """Ask for this rank's blocks, the last first, and add them. Holds O(log blocks) at a time.
+
+        The first `skip` blocks are left out, for `join` to add later.
+        """
+        own = reversed(_subtrees(self._root, self.owned[self._comm.rank][skip:]))
         return {node: _total(node, (), lambda block: leaf(block.start)) for node in own}
 
-    def reduce(self, partials: Partials, size: int) -> Tensor:
+    def join(self, parts: Partials) -> Partials:
+        """As `add_own`, from the sums of smaller subtrees."""
+        return {node: _total(node, parts, parts.__getitem__) for node in self._subtrees[self._comm.rank]}
+
+    def reduce(self, partials: Partials, size: int, dtype: type = np.float32) -> Tensor:
         """The sum of all blocks on rank 0, until the next call. Each node is added by the rank that owns
         its first block."""
-        if self._comm.size == 1:
-            return partials[self._root]
-        own = {node: to_host(x) for node, x in partials.items()}
-        self._comm.barrier()
-        total = self._move(self._reduce(self._root, own, size), self._owner(self._root), 0, size)
-        return to_device(NOTHING if self._comm.rank else total)
-
-    def _reduce(self, node: range, own: dict[range, np.ndarray], size: int) -> np.ndarray:
-        rank = self._comm.rank
-        if node in own or not _subtrees(node, self.owned[rank]):
-            return own.get(node, NOTHING)
-        left, right = _halves(node)
-        result = self._reduce(left, own, size)
-        other = self._move(
-            self._reduce(right, own, size), self._owner(right), self._owner(left), size, result
-        )
-        return _add(result, other) if rank == self._owner(left) else result
-
-    def _move(
-        self, array: np.ndarray, source: int, target: int, size: int, held: np.ndarray = NOTHING
-    ) -> np.ndarray:
-        """`held` is a sum that the target still needs. It may lie in one of the two buffers."""
         comm = self._comm
-        if source == target or comm.rank not in (source, target):
-            return array
-        if comm.rank == source:
-            comm.wait([comm.start_send(array, target)])
-            return NOTHING
-        received = self._buffer(held is self._buffer(False, size), size)
-        comm.wait([comm.start_receive(received, source)])
-        return received
+        if comm.size == 1:
+            return partials[self._root]
+        own = _on_host(partials)
+
+        def move(array: np.ndarray, source: int, target: int, held: np.ndarray = NOTHING) -> np.ndarray:
+            """`held` is a sum that the target still needs. It may lie in one of the two buffers."""
+            if source == target or comm.rank not in (source, target):
+                return array
+            if comm.rank == source:
+                comm.wait([comm.start_send(array, target)])
+                return NOTHING
+            received = self._buffer(held is self._buffer(False, size, dtype), size, dtype)
+            comm.wait([comm.start_receive(received, source)])
+            return received
+
+        def under(node: range) -> np.ndarray:
+            if node in own or not _subtrees(node, self.owned[comm.rank]):
+                return own.get(node, NOTHING)
+            left, right = _halves(node)
+            result = under(left)
+            other = move(under(right), self._owner(right), self._owner(left), result)
+            return add(result, other) if comm.rank == self._owner(left) else result
+
+        comm.barrier()
+        total = move(under(self._root), self._owner(self._root), 0)
+        return to_device(NOTHING if comm.rank else total)
+
+    def total(self, partials: Partials, size: int, dtype: type = np.float32) -> Tensor:
+        """The sum of all blocks on every rank. For short vectors, since rank 0 passes on all of it."""
+        comm, total = self._comm, self.reduce(partials, size, dtype)
+        if comm.size == 1:
+            return total
+        array = np.empty(size, dtype) if comm.rank else np.array(to_host(total))
+        comm.broadcast(array)
+        return to_device(array)
 
     def start_scatter(self, partials: Partials, counts: Sequence[int], tag: int) -> Callable[[], Tensor]:
         """Start a reduce-scatter. The function returned completes it, giving this rank's part."""
@@ -111,18 +140,20 @@ class Tree:
         if comm.size == 1:
             return lambda: partials[self._root]
         parts = [slice(*ends) for ends in pairwise(accumulate(counts, initial=0))]
-        own = {node: to_host(x) for node, x in partials.items()}
-        pieces, requests = {node: array[parts[comm.rank]] for node, array in own.items()}, []
+        own = _on_host(partials)
+        pieces, requests = {node.start: array[parts[comm.rank]] for node, array in own.items()}, []
         for other in (rank for rank in range(comm.size) if rank != comm.rank):
             for node in self._subtrees[other]:
-                pieces[node] = self._buffer((tag, node), counts[comm.rank])
-                requests.append(comm.start_receive(pieces[node], other, tag))
+                pieces[node.start] = self._buffer((tag, node), counts[comm.rank])
+                requests.append(comm.start_receive(pieces[node.start], other, tag))
             for node in self._subtrees[comm.rank]:
                 requests.append(comm.start_send(own[node][parts[other]], other, tag))
 
         def finish() -> Tensor:
             comm.barrier()
             comm.wait(requests)
-            return to_device(_total(self._root, pieces, pieces.__getitem__))
+            for left, right in self._additions:
+                pieces[left] = add(pieces[left], pieces[right])
+            return to_device(pieces[0])
 
         return finish

@@ -16,6 +16,7 @@ from mpitrain.device.runtime import choose_kernels, has_fast_bfloat16
 from mpitrain.errors import InputError
 from mpitrain.frontend.record import FrontEnd
 from mpitrain.heads.head import START, Head
+from mpitrain.heads.multiclass import BIAS, KERNEL
 from mpitrain.heads.objective import Objective, make_heads
 from mpitrain.heads.piggyback import BaseVectors
 from mpitrain.inference.embedder import Embedder
@@ -47,8 +48,8 @@ class Setup:
 
 
 def share_arrays(comm: Comm, arrays: Weights) -> Weights:
-    """Rank 0's float32 arrays, on every rank."""
-    shapes = comm.share({name: array.shape for name, array in arrays.items()})
+    """Rank 0's float32 arrays on every rank, without the class layer, which may be large."""
+    shapes = comm.share({name: x.shape for name, x in arrays.items() if name not in (KERNEL, BIAS)})
     shared = {
         name: np.empty(shape, np.float32) if comm.rank else np.array(arrays[name])
         for name, shape in shapes.items()

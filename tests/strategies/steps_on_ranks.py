@@ -12,6 +12,7 @@ from mpitrain.config.load import load_config
 from mpitrain.device.runtime import start_tensorflow
 from mpitrain.job.comm import world
 from mpitrain.job.stopping import StopRequests
+from mpitrain.optim.parameters import Pieces
 from tests.models.shallow import make_shallow
 
 
@@ -32,13 +33,23 @@ def started(comm, folder, settings):
         yield setup, SYNCHRONOUS[config.parallel.strategy](task, rank, arrays)
 
 
+def state_of(strategy):
+    arrays = strategy.gather_state()
+    for name, array in sorted(arrays.items()):
+        if isinstance(array, Pieces) and (parts := list(array.parts)):
+            arrays[name] = np.concatenate(parts)
+    return arrays
+
+
 def run(comm, folder, name, settings):
     with started(comm, folder, settings) as (setup, strategy):
-        steps = [strategy.step(step, 0.05, 0.2) for step in range(1, setup.steps + 1)]
-    results = {
-        "outcomes": np.array([[*step.losses, step.grad_norm] for step in steps]),
-        **strategy.gather_state(),
-    }
+        steps = [strategy.step(1, 0.05, 0.2)]
+        if name.startswith("tiles") and comm.size > 1:  # As a checkpoint and a resume would.
+            assert "multiclass.kernel" not in strategy.weights()
+            arrays = state_of(strategy)
+            strategy.load_state({} if comm.rank else {key: np.array(x) for key, x in arrays.items()})
+        steps += [strategy.step(step, 0.05, 0.2) for step in range(2, setup.steps + 1)]
+    results = {"outcomes": np.array([[*step.losses, step.grad_norm] for step in steps]), **state_of(strategy)}
     if setup.dev_check:
         results["dev"] = np.array([*setup.dev_check.run(comm, strategy.weights()).values()], float)
     if comm.rank == 0:
@@ -55,6 +66,8 @@ def main(folder):
                 make_shallow(patch)
                 if "model.name=campplus" in settings:
                     patch.setattr("mpitrain.models.forward.DEEP", 0)  # As at its real depth.
+                if name.startswith("tiles"):
+                    patch.setattr("mpitrain.strategies.class_layer.MANY_CLASSES", 0)
                 run(comm, folder, name, settings)
     everyone.barrier()
 

@@ -55,6 +55,7 @@ def test_one_step_on_uneven_and_empty_slices_is_that_of_one_rank(run):
         {f"root{ranks}": (ranks, ONE_STEP) for ranks in (1, 3)}
         | {"sharded3": (3, [*ONE_STEP, SHARDED]), "xla2": (2, [*ONE_STEP, XLA])}
         | {"few1": (1, few), "few5": (5, few), "few_sharded5": (5, [*few, SHARDED])}
+        | {"tiles3": (3, [*ONE_STEP, SHARDED])}
     )
     for name, found in results.items():
         assert_same_step(found, results["few1" if name.startswith("few") else "root1"])
@@ -65,7 +66,8 @@ def test_with_groups_30_steps_are_the_same_bits_on_any_ranks_and_in_any_residenc
     long, dev = [*grouped, "train.steps=30"], f"data.dev={folder / 'train'}"
     strategies = {"root": ["train.precision=bfloat16"], "sharded": [SHARDED, "optim.name=adamw", *AAM]}
     wide = "model.width=128", "batch.frames=80"
-    others = {"root": (4, "host"), "sharded": (3, "device")}
+    strategies["tiles"] = [*strategies["sharded"], "batch.size=12"]
+    others = {"root": (4, "host"), "sharded": (3, "device"), "tiles": (4, "stream")}
     results = run(
         {
             f"{strategy}{ranks}": (ranks, [*long, dev, *settings, f"data.residency={residency}"])

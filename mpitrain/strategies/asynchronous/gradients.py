@@ -11,17 +11,15 @@ from mpitrain.device.transfer import timed, to_device, to_host
 from mpitrain.job.activity import activity
 from mpitrain.optim.parameters import Layout
 from mpitrain.strategies.blocks import Blocks
+from mpitrain.strategies.loss import loss_on_one_rank
 from mpitrain.strategies.stepper import Rank, Task
 
 
 class Gradients:
     def __init__(self, task: Task, rank: Rank) -> None:
         """`rank.comm` is this rank alone: a worker's pairs and statistics involve nobody else."""
-        self._stage, self._blocks, self._objective = (
-            partial(timed, rank.timers),
-            Blocks(task, rank),
-            task.objective,
-        )
+        self._stage, self._blocks = partial(timed, rank.timers), Blocks(task, rank)
+        self._loss = loss_on_one_rank(task.objective, task.config.batch.size)
         self._parts = task.network.layout, task.objective.layout
         self.layout = Layout([*task.network.layout.slots, *task.objective.layout.slots])
         self.rows = self._blocks.rows
@@ -38,7 +36,7 @@ class Gradients:
                 network, heads = (to_device(layout.pack(weights)) for layout in self._parts)
                 embeddings = blocks.embed(batch, network)
             with stage("loss"):
-                loss = self._objective.gradients(heads, embeddings, batch.plan, self.rows, margin)
+                loss = self._loss(heads, embeddings, batch.plan, margin)
             with stage("backward"):
                 dnetwork = blocks.tree.reduce(blocks.backward(batch, network, loss.embeddings), len(network))
                 own, of_heads = (

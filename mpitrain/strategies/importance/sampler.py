@@ -15,7 +15,7 @@ from mpitrain.data.loader import Batch
 from mpitrain.data.plan import Plan
 from mpitrain.errors import Failure
 from mpitrain.optim import schedules
-from mpitrain.optim.parameters import Weights
+from mpitrain.optim.parameters import Arrays, Weights
 from mpitrain.strategies.importance.draw import Drawer
 from mpitrain.strategies.importance.probe import Probe
 from mpitrain.strategies.importance.proposal import Variances, effective_sample_size, rates_for
@@ -117,7 +117,7 @@ class Sampler(Stepper):
     def weights(self) -> Weights:
         return self._strategy.weights()
 
-    def gather_state(self) -> Weights:
+    def gather_state(self) -> Arrays:
         return self._strategy.gather_state() | self._table.arrays()
 
     def load_state(self, arrays: Mapping[str, np.ndarray]) -> None:
