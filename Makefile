@@ -51,6 +51,7 @@ bench: install .venv-peer/installed
 	"$(BIN)/python" scripts/bench/drawing.py
 	"$(BIN)/python" scripts/bench/scoring.py
 	"$(BIN)/python" scripts/bench/gallery.py
+	"$(BIN)/python" scripts/bench/pairs.py
 	$(if $(DATA),"$(BIN)/python" scripts/bench/extraction.py --rounds $(ROUNDS) "$(DATA)")
 
 bench-gpu: install .venv-peer/installed
