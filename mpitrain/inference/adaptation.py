@@ -9,10 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from mpitrain.data.corpus import Corpus
 from mpitrain.errors import InputError
 from mpitrain.frontend.speech import ignoring_digital_silence
-from mpitrain.inference.extraction import explain_failures
+from mpitrain.inference.extraction import warn_of_failures
 from mpitrain.inference.folder import RECORD, WEIGHTS, StoredModel, read_model, write_model
 from mpitrain.inference.loading import EmbeddingJob
 from mpitrain.inference.shards import Embedded, cut, embed_on_ranks
@@ -53,7 +52,7 @@ def adapt(job: EmbeddingJob, out_dir: Path, method: str | None, comm: Comm) -> d
     with job.start(stored, comm, None, need_speakers=True) as (embedder, corpus):
         shards = cut(corpus, np.array(comm.share(chosen)))
         parts = partial(cut_spans, frame_shift=stored.frontend.frame_shift)
-        embedded = embed_on_ranks(embedder, corpus, shards, comm, parts=parts)
+        embedded = embed_on_ranks(embedder, corpus, shards, comm, parts=parts, measure_speech=True)
         with comm.together(), activity.long_job():
             if comm.rank == 0:
                 warn_of_failures(corpus, embedded)
@@ -100,15 +99,6 @@ def _cuts(embedded: Embedded, labels: Labelled) -> Cuts:
     utterances = embedded.spans[:, 0]
     step = np.arange(len(utterances)) - np.searchsorted(utterances, utterances)
     return Cuts(labels[utterances], embedded.vectors, embedded.seconds.astype(np.float64), step)
-
-
-def warn_of_failures(corpus: Corpus, embedded: Embedded) -> None:
-    """It is an error if all utterances failed."""
-    if embedded.failed:
-        name, reason = next(iter(explain_failures(corpus, embedded.failed).items()))
-        if not len(embedded.vectors):
-            raise InputError(f"{corpus.path}: no utterance can be embedded. The first is {name!r}: {reason}")
-        log.warning("%s: left out %r%s: %s", corpus.path, name, and_more(len(embedded.failed)), reason)
 
 
 def _warn_of_trained_speakers(data: DataDir, classes: list[str]) -> None:

@@ -60,7 +60,7 @@ def evaluate_model(
         utterances = np.array(comm.share(needed))
         empty = utterances[corpus.frames[utterances] == 0]
         _refuse_failures(corpus, dict.fromkeys(empty.tolist(), "no frames"))
-        embedded = embed_on_ranks(embedder, corpus, cut(corpus, utterances), comm)
+        embedded = embed_on_ranks(embedder, corpus, cut(corpus, utterances), comm, measure_speech=True)
         _refuse_failures(corpus, embedded.failed)
         with comm.together(), activity.long_job():
             if comm.rank == 0:

@@ -37,6 +37,7 @@ from mpitrain.job.comm import Comm
 from mpitrain.kaldi.tables import read_entries, write_table
 from mpitrain.output import Output
 from mpitrain.scoring.origin import network_digest
+from mpitrain.text import and_more
 
 if TYPE_CHECKING:
     from mpitrain.data.corpus import Corpus
@@ -137,7 +138,8 @@ def _embed_parts(
         log.info("Going on from an earlier job, which finished %d of %d parts.", finished, len(shards))
     for shard in own_shards(corpus, shards, wanted, comm):
         parts.mkdir(parents=True, exist_ok=True)
-        _save(paths[shard], embed_shard(embedder, corpus, shards[shard], windows.spans if windows else None))
+        spans = windows.spans if windows else None
+        _save(paths[shard], embed_shard(embedder, corpus, shards[shard], spans, measure_speech=True))
     comm.barrier()
     return paths
 
@@ -177,6 +179,15 @@ def explain_failures(corpus: Corpus, failed: dict[int, str]) -> dict[str, str]:
     known = {bad.id: bad.reason for bad in corpus.unusable}
     reasons = ((corpus.id(utterance), reason) for utterance, reason in sorted(failed.items()))
     return {name: " ".join(known.get(name, reason).split()) for name, reason in reasons}
+
+
+def warn_of_failures(corpus: Corpus, embedded: Embedded) -> None:
+    """It is an error if all utterances failed."""
+    if embedded.failed:
+        name, reason = next(iter(explain_failures(corpus, embedded.failed).items()))
+        if not len(embedded.vectors):
+            raise InputError(f"{corpus.path}: no utterance can be embedded. The first is {name!r}: {reason}")
+        log.warning("%s: left out %r%s: %s", corpus.path, name, and_more(len(embedded.failed)), reason)
 
 
 class _WindowNames:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from mpitrain.errors import InputError
-from mpitrain.inference.adaptation import warn_of_failures
+from mpitrain.inference.extraction import warn_of_failures
 from mpitrain.inference.folder import read_model
 from mpitrain.inference.loading import EmbeddingJob
 from mpitrain.inference.shards import cut, embed_on_ranks
@@ -39,7 +39,8 @@ def enrol(job: EmbeddingJob, path: Path, comm: Comm) -> None:
             existing_or_new(path, model)
             read_data_dir(job.data, job.allow_commands)
     with job.start(stored, comm, None, need_speakers=True) as (embedder, corpus):
-        embedded = embed_on_ranks(embedder, corpus, cut(corpus, np.arange(len(corpus))), comm)
+        shards = cut(corpus, np.arange(len(corpus)))
+        embedded = embed_on_ranks(embedder, corpus, shards, comm, measure_speech=True)
         with comm.together(), activity.long_job():
             if comm.rank == 0:
                 warn_of_failures(corpus, embedded)

@@ -49,7 +49,7 @@ class Embedded:
     """[n, 3]: utterance, first frame and end frame, counted after the VAD."""
     vectors: np.ndarray
     seconds: np.ndarray
-    """Of speech in each span."""
+    """Of speech in each span, or NaN without `measure_speech`."""
     failed: dict[int, str]
     """Why an utterance has no vector."""
 
@@ -86,9 +86,10 @@ def embed_shard(
     utterances: np.ndarray,
     parts: Spans | None = None,
     max_frames: int | None = None,
-    read_features: Read | None = None,
+    read_crop: Read | None = None,
+    measure_speech: bool = False,
 ) -> Embedded:
-    """`read_features` replaces `corpus.features`, and leaves the seconds of speech unknown (NaN)."""
+    """`read_crop` replaces `corpus.crop`."""
     rows = [
         (utterance, *span)
         for utterance, length in zip(utterances.tolist(), corpus.frames[utterances].tolist(), strict=True)
@@ -99,10 +100,10 @@ def embed_shard(
 
     def read(row: int, start: int, stop: int) -> np.ndarray:
         utterance, first, _ = rows[row]
-        features = (read_features or corpus.crop)(utterance, first + start, first + stop)
-        if not read_features:
+        features = (read_crop or corpus.crop)(utterance, first + start, first + stop)
+        if measure_speech:
             levels[row].append(frame_levels(frontend, features))
-            features = centre(frontend, features)
+        features = centre(frontend, features)
         if not is_constant(features):
             varying.add(utterance)
         return features

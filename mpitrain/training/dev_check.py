@@ -51,7 +51,7 @@ def embed_patiently(
         deadline = time.monotonic() + OUTAGE_SECONDS
         while not outage:
             try:
-                return corpus.features(utterance, start, stop)
+                return corpus.crop(utterance, start, stop)
             except UnreadableUtterance as error:
                 if not error.lost or (error.lost == 1 and corpus.is_reachable()):
                     raise
@@ -62,7 +62,7 @@ def embed_patiently(
 
     by_length = utterances[np.argsort(corpus.frames[utterances], kind="stable")]
     shards = np.split(by_length, range(SHARD_UTTERANCES, len(utterances), SHARD_UTTERANCES))
-    embedded = embed_on_ranks(embedder, corpus, shards, comm, max_frames=max_frames, read_features=read)
+    embedded = embed_on_ranks(embedder, corpus, shards, comm, max_frames=max_frames, read_crop=read)
     return None if any(comm.collect(outage)) else embedded
 
 
