@@ -30,7 +30,7 @@ class StoredModel:
     loss: LossConfig
     step: int
     origin: dict[str, str] | None = None
-    """Of an imported model: its source, toolkit, file and that file's SHA-256."""
+    """Of an imported model, and those trained from it: the source, toolkit, file and its SHA-256."""
 
     @property
     def is_piggyback(self) -> bool:

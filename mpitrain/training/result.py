@@ -102,9 +102,9 @@ def write_result(setup: Setup, comm: Comm, folder: RunFolder) -> None:
     weights |= share_arrays(comm, weights)
     kept = setup.constants.get(START_MEAN) if len(setup.task.corpus.speakers) < MEAN_SPEAKERS else None
     weights["embedding.mean"] = _mean_embedding(setup, comm, weights) if kept is None else kept
-    method = _scoring_method(setup)
+    frontend, state, method = setup.task.corpus.frontend, setup.state, _scoring_method(setup)
     model = StoredModel(
-        config.model, setup.task.corpus.frontend, weights, setup.state.classes, method, config.loss, steps[-1]
+        config.model, frontend, weights, state.classes, method, config.loss, steps[-1], state.origin
     )
     with comm.together():
         if comm.rank == 0:

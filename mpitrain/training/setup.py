@@ -195,6 +195,7 @@ def set_up(
                 everywhere=True,
             )
     if init:
+        state.origin = init.origin
         values = fine_tuning.values_from_start(config, init, heads, corpus, planner.usable, embedder, comm)
         arrays |= {} if comm.rank else values
         if dev_check:

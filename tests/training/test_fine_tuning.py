@@ -13,6 +13,7 @@ from llreval.pav_rocch import PAV, ROCCH
 from mpitrain.errors import InputError
 from mpitrain.heads.dev import BINS_PER_UNIT
 from mpitrain.inference.folder import read_model, write_model
+from mpitrain.inference.importing.convert import import_model
 from mpitrain.models.network import Network
 from tests.data import sets
 from tests.heads.test_own import EXAMPLE
@@ -24,6 +25,7 @@ from tests.training.running import check, train
 SMALL = ["train.init=start", "data.train=others", "batch.size=12", "batch.frames=32"]
 SMALL += ["run_dir=run", "optim.lr_scale.frames=1", "train.precision=float32", "parallel.threads=1"]
 RECIPE = ROOT / "configs/fine-tune.yaml"
+ORIGIN = {"source": "hf:owner/name"}
 OTHERS = speech(range(20, 30), range(3))
 
 
@@ -39,7 +41,8 @@ def trained(tmp_path_factory):
 def start(here, trained):
     weights = {name: x for name, x in trained.weights.items() if name.startswith(("frames.", "segment."))}
     weights["embedding.mean"] = 0 * trained.weights["embedding.mean"]
-    write_model(Path("start"), replace(trained, weights=weights, classes=[], scoring_method="cosine"))
+    imported = replace(trained, weights=weights, classes=[], scoring_method="cosine", origin=ORIGIN)
+    write_model(Path("start"), imported)
     return read_model("start")
 
 
@@ -87,6 +90,9 @@ def test_the_start_is_step_0_and_a_worse_result_gets_a_warning(start, caplog):
     shutil.rmtree("start")
     model = tune(*harmful, "train.steps=4")
     assert metrics(Path("run"))[0] == metrics(Path("same"))[0]
+    assert model.origin == ORIGIN
+    with pytest.raises(InputError, match="this command did not write it"):
+        import_model("checkpoint.pt", Path("run/model"))
 
     def eer(model):
         x, (i, j) = directions(model, speech(range(12), range(5, 8))), np.triu_indices(36, 1)

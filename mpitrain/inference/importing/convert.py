@@ -25,7 +25,10 @@ from mpitrain.text import plural
 
 log = logging.getLogger(__name__)
 
-_is_imported = begins(r'(?s)\{\s*"format": \d+,\s*"written_by": "mpitrain (?!.*: "adapted").*"origin": \{')
+_is_imported = begins(
+    r'(?s)\{\s*"format": \d+,\s*"written_by": "mpitrain (?!.*: "adapted").*"classes": \[\],\s*"origin": \{'
+)
+"""A fine-tuned model has an origin too, but also classes."""
 
 
 def _describe(toolkit: Toolkit, frontend: str, settings: FeaturesConfig, given: dict[str, Any]) -> str:

@@ -32,6 +32,8 @@ class RunState:
     simulated: bool = False
     start_eer: float | None = None
     """Of train.init on the dev set, as that model scores."""
+    origin: dict[str, str] | None = None
+    """That of train.init, which the model keeps."""
 
     @property
     def protected(self) -> set[int]:
