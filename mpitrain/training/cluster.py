@@ -10,7 +10,7 @@ from mpitrain.errors import InputError
 from mpitrain.job.comm import Comm
 from mpitrain.optim.parameters import Weights
 from mpitrain.strategies.asynchronous.replay import Cluster, read_steps
-from mpitrain.strategies.asynchronous.rules import DPLDA_SCALE
+from mpitrain.strategies.asynchronous.rules import BASE_RATES, DPLDA_SCALE, TUNED_AT, UNRECORDED_BASE_RATE
 from mpitrain.training.run import resume
 from mpitrain.training.run.checkpoints import Checkpoints
 from mpitrain.training.run.state import RunState
@@ -34,7 +34,9 @@ def find_cluster(config: Config, comm: Comm, simulated: bool) -> tuple[Config, C
             "with `mpirun -n 2` or more, or use `mpitrain simulate`, which runs the workers in one process."
         )
     config = _with_default_scale(config)
-    cluster = Cluster(config.simulate.workers if simulated else comm.size - 1, simulated)
+    cluster = Cluster(
+        config.simulate.workers if simulated else comm.size - 1, simulated, BASE_RATES[strategy]
+    )
     if simulated and config.simulate.replay:
         config, cluster = _replay(config, Path(config.simulate.replay))
     fewest = min((step.workers for step in cluster.record if step.workers), default=cluster.workers)
@@ -45,6 +47,11 @@ def find_cluster(config: Config, comm: Comm, simulated: bool) -> tuple[Config, C
             everywhere=True,
         )
     return config, cluster
+
+
+def base_rates_of(state: RunState) -> list[float]:
+    """Those that an asynchronous run began with."""
+    return state.base_rates or [UNRECORDED_BASE_RATE[state.config["parallel"]["strategy"]]] * len(TUNED_AT)
 
 
 def _with_default_scale(config: Config) -> Config:
@@ -83,9 +90,9 @@ def _replay(config: Config, source: Path) -> tuple[Config, Cluster]:
         },
     }
     sections = {name: getattr(config, name).model_copy(update=keys) for name, keys in inherited.items()}
-    return config.model_copy(update=sections), Cluster(
-        max(step.workers or 0 for step in record), True, record
-    )
+    workers, rule = max(step.workers or 0 for step in record), config.parallel.strategy
+    base_rates = base_rates_of(state) if rule == recorded.parallel.strategy else BASE_RATES[rule]
+    return config.model_copy(update=sections), Cluster(workers, True, base_rates, record)
 
 
 def compare_weights(source: Path, step: int, weights: Weights) -> None:

@@ -14,7 +14,7 @@ from mpitrain.job.stopping import StopRequests
 from mpitrain.job.watchdog import Watchdog
 from mpitrain.optim.parameters import Weights
 from mpitrain.training import agreement
-from mpitrain.training.cluster import find_cluster
+from mpitrain.training.cluster import base_rates_of, find_cluster
 from mpitrain.training.run import averaging, resume
 from mpitrain.training.run.folder import RunFolder
 from mpitrain.training.run.state import RunState
@@ -76,6 +76,7 @@ def train(config: Config, comm: Comm, simulated: bool = False) -> None:
         if earlier and earlier.step:
             resume.require_same_command(earlier, config, simulated)
             resume.refuse_changes(earlier, config)
+            cluster = cluster and cluster._replace(base_rates=base_rates_of(earlier))
         elif earlier and resume.changes(earlier, config):
             earlier = None  # Nothing was learnt yet, so this is simply another run.
 
@@ -93,7 +94,7 @@ def train(config: Config, comm: Comm, simulated: bool = False) -> None:
         batches = config.server.quorum(cluster.workers) if cluster else 1
         setup, arrays = set_up(config, comm, threads, earlier, arrays, init, batches)
         state = setup.state
-        state.simulated = simulated
+        state.simulated, state.base_rates = simulated, list(cluster.base_rates) if cluster else None
         at_end = state.step and (state.step >= setup.steps or state.converged)
         if at_end and comm.share(comm.rank == 0 and folder.is_done(config, state.step)):
             log.info("%s is done, at step %d. Nothing has changed.", run_dir, state.step)

@@ -55,7 +55,7 @@ Table = Iterator[list[str]]
 def start(args: argparse.Namespace, strategy: str, *keys: str, factor: float = 1) -> Run:
     """A run is named after what sets it apart, so that the experiments share those that they can."""
     steps = args.root_steps if strategy == "root" else args.steps
-    if strategy in RULES:
+    if strategy in RULES and factor != 1:
         rate = factor * default_rate(strategy, args.workers, 1)
         keys = f"optim.lr={rate:.3g}", f"optim.lr_scale.dplda={DPLDA_SCALE}", *keys
     kind = "real" if args.experiment == "real" else "simulated"
@@ -124,11 +124,12 @@ def rates(args: argparse.Namespace) -> Table:
     yield [
         f"{args.workers} workers",
         "default rate",
-        *(f"loss at {factor:g} times" for factor in args.factors),
+        *(f"loss, accuracy at {factor:g} times" for factor in args.factors),
     ]
     for rule in args.rules:
-        losses = [start(args, rule, factor=factor).last("check", "loss") for factor in args.factors]
-        yield [rule, f"{default_rate(rule, args.workers, 1):.3g}", *(f"{loss:.3f}" for loss in losses)]
+        runs = [start(args, rule, factor=factor) for factor in args.factors]
+        cells = (f"{run.last('check', 'loss'):.3f}, {run.last('check', 'accuracy'):.0%}" for run in runs)
+        yield [rule, f"{default_rate(rule, args.workers, 1):.3g}", *cells]
 
 
 def skipping(args: argparse.Namespace) -> Table:
@@ -142,7 +143,7 @@ def skipping(args: argparse.Namespace) -> Table:
             loss, moved = run.last("check", "loss"), format_size(run.last("step", "bytes_moved"))
             yield [
                 f"{rule}, {name}",
-                f"{run.config.optim.lr:g}",
+                f"{run.config.optim.lr or default_rate(rule, args.workers, 1):g}",
                 moved,
                 f"{loss:.3f}",
                 f"{loss / plain - 1:+.1%}",

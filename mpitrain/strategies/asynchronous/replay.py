@@ -33,6 +33,8 @@ class Cluster(NamedTuple):
     workers: int
     """In a replay, the most that there were."""
     simulated: bool
+    base_rates: Sequence[float]
+    """From which `default_rate` follows."""
     record: Sequence[RecordedStep] = ()
     """The steps of the run that is replayed."""
 

@@ -4,7 +4,7 @@ A rule turns a gradient g, its staleness τ and the running magnitude m into a d
 the parameters by −(α/c) times that, for each of an update's c gradients.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -31,15 +31,20 @@ RULES: dict[str, Callable[[np.ndarray, int, np.ndarray], np.ndarray]] = {
     "sasgd": sasgd,
     "fasgd": fasgd,
 }
-BASE_RATES = {"asgd": 1.0, "sasgd": 1.0, "fasgd": 0.005}
+TUNED_AT = 4, 16, 64
+BASE_RATES = {"asgd": (1.0, 2.0, 3.0), "sasgd": (1.0, 2.0, 3.0), "fasgd": (0.005, 0.01, 0.015)}
+"""Of a new run, where τ + 1 is `TUNED_AT`. A run keeps its own, so these may be tuned again."""
+UNRECORDED_BASE_RATE = {"asgd": 1.0, "sasgd": 1.0, "fasgd": 0.005}
+"""Of a run that version 0.1.0 began, at any staleness."""
 DPLDA_SCALE = 0.1
 """Of a default rate, for the DPLDA head. At the full rate stale gradients make it swing, and its gradient
 then takes up all of the clipped norm."""
 
 
-def default_rate(rule: str, workers: int, quorum: int) -> float:
+def default_rate(rule: str, workers: int, quorum: int, base_rates: Sequence[float] = ()) -> float:
     """τ + 1 is about workers / quorum. The other rules divide by it themselves, and asgd needs the same."""
-    return BASE_RATES[rule] * (quorum / workers if rule == "asgd" else 1)
+    base = np.interp(np.log(workers / quorum), np.log(TUNED_AT), base_rates or BASE_RATES[rule])
+    return float(base) * (quorum / workers if rule == "asgd" else 1)
 
 
 def magnitude(m: np.ndarray, g: np.ndarray) -> np.ndarray:

@@ -48,6 +48,7 @@ class Asynchronous(Stepper):
         self, task: Task, rank: Rank, arrays: Weights, cluster: Cluster, gradients: Gradients
     ) -> None:
         self.task, self.comm, self._rank = task, Comm(), rank
+        self._base_rates = cluster.base_rates
         self._bad: list[BadUtterance] = []
         self._starts = {1 if cluster.simulated else task.steps_done + 1: cluster.workers}
         """The steps at which all workers start afresh, and how many they are from then on."""
@@ -81,7 +82,7 @@ class Asynchronous(Stepper):
         """The default rate depends on the number of workers."""
         config, workers = self.task.config, self._starts.get(step, self._server.count)
         quorum = config.server.quorum(workers)
-        default = default_rate(config.parallel.strategy, workers, quorum)
+        default = default_rate(config.parallel.strategy, workers, quorum, self._base_rates)
         optim = config.optim.model_copy(update={"lr": config.optim.lr or default})
         if step in self._starts or step == self.task.steps_done + 1:
             source = "its default"

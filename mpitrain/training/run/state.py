@@ -34,6 +34,8 @@ class RunState:
     """Of train.init on the dev set, as that model scores."""
     origin: dict[str, str] | None = None
     """That of train.init, which the model keeps."""
+    base_rates: list[float] | None = None
+    """Of an asynchronous run: its rule's `BASE_RATES` when it began."""
 
     @property
     def protected(self) -> set[int]:

@@ -17,8 +17,10 @@ from mpitrain.job.comm import Comm
 from mpitrain.job.stopping import StopRequests
 from mpitrain.report.page import render
 from mpitrain.report.runs import read_runs
+from mpitrain.strategies.asynchronous.rules import BASE_RATES
 from mpitrain.timing.file import load_timing
 from mpitrain.training.cluster import find_cluster
+from mpitrain.training.run.checkpoints import Checkpoints
 from mpitrain.training.train import train
 from tests.launch import mpitrain, python
 from tests.strategies.asynchronous import rough
@@ -129,6 +131,26 @@ def test_a_simulation_repeats_bit_for_bit_through_a_stop(folder, monkeypatch, ca
 
     run_here(*keys, "run_dir=other", "simulate.replay=whole", "optim.lr=0.5", "train.steps=10")
     assert re.search("optim.lr: was null, is 0.5.*diverges at step [2-5]:.*differ", caplog.text, re.S)
+
+
+def test_a_run_and_its_replay_keep_the_default_rate_that_it_began_with(folder, monkeypatch):
+    keys = ["parallel.strategy=asgd", "simulate.workers=32", "optim={schedule: constant, warmup: 0}"]
+    save = Checkpoints.save
+
+    def as_version_0_1_0(self, checkpoint, protect):
+        del checkpoint.state["base_rates"]
+        save(self, checkpoint, protect)
+
+    with monkeypatch.context() as then:
+        then.setitem(BASE_RATES, "asgd", (1, 6, 8))
+        run_here(*keys, "train.steps=1")
+    with monkeypatch.context() as then:
+        then.setattr(Checkpoints, "save", as_version_0_1_0)
+        run_here(*keys, "train.steps=2")
+    run_here(*keys, "train.steps=3")
+    run_here(*keys, "train.steps=1", "run_dir=replay", "simulate.replay=run")
+    rates = [line["lr"] for run in ("run", "replay") for line in metrics(folder / run, "step")]
+    assert rates == pytest.approx([7 / 32, 7 / 32, 1 / 32, 1 / 32])
 
 
 def test_one_worker_takes_the_steps_of_plain_sgd(folder):
