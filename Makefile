@@ -48,6 +48,7 @@ bench: install .venv-peer/installed
 	$(if $(BASELINE),"$(BIN)/python" scripts/bench/loading.py --rounds $(ROUNDS) $(if $(DATA),"$(DATA)") --baseline "$(BASELINE)")
 	"$(BIN)/python" scripts/bench/sizes.py
 	"$(BIN)/python" scripts/bench/index.py
+	"$(BIN)/python" scripts/bench/cache.py
 	"$(BIN)/python" scripts/bench/drawing.py
 	"$(BIN)/python" scripts/bench/scoring.py
 	"$(BIN)/python" scripts/bench/gallery.py

@@ -150,7 +150,7 @@ def main(args: argparse.Namespace) -> None:
     systems: dict[str, list[object]] = {method: ["--method", method] for method in methods}
     embeddings = extract(test, "vox1") / "xvector.scp"
     if args.as_norm:
-        cohort = extract(config.data.train, "train", "--speaker-means") / "spk_xvector.scp"
+        cohort = extract(config.data.train_dirs[0], "train", "--speaker-means") / "spk_xvector.scp"
         systems |= {f"{method}-asnorm": [*systems[method], "--cohort", cohort] for method in methods}
     results = score(run, embeddings, lists, systems)
     write_atomically(run / "voxceleb/results.json", json.dumps(results, indent=2) + "\n")

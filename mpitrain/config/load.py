@@ -78,7 +78,8 @@ def _read_override(override: str) -> _Settings:
 
 
 def _is_yaml(key: str, text: str) -> bool:
-    return text.startswith(("'", '"')) or (text.startswith("[") and _takes_list(key))
+    is_list = text.startswith("[") and _takes_list(key) and not os.path.isdir(text)
+    return is_list or text.startswith(("'", '"'))
 
 
 def _takes_list(key: str) -> bool:

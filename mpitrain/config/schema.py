@@ -25,8 +25,13 @@ FACTORY = re.compile(r"\w+(\.\w+)*:\w+")
 
 
 class DataConfig(Section):
-    train: PathText
-    """The training data directory, with feats.scp or only wav.scp."""
+    train: PathText | Annotated[tuple[PathText, ...], Field(min_length=1)]
+    """The training data directory, with feats.scp or only wav.scp, or a list of them. An id that two of them
+    share is an error, unless one of the next two keys allows it."""
+    prefix: bool = False
+    """Start the ids of the n-th directory of data.train with `n-`, which keeps equal ids apart."""
+    same_speakers: bool = False
+    """A speaker id means the same person in all directories of data.train, and gets no prefix."""
     dev: PathText | None = None
     """The data directory that is evaluated during training (the dev check)."""
     cache: Literal["all", "audio", "none"] = "all"
@@ -46,6 +51,10 @@ class DataConfig(Section):
     """Stop when more than this fraction of the utterances cannot be read."""
     base_vectors: tuple[PathText, ...] = ()
     """Piggyback training: archives with an existing system's vector for each train and dev utterance."""
+
+    @property
+    def train_dirs(self) -> tuple[str, ...]:
+        return (self.train,) if isinstance(self.train, str) else self.train
 
 
 class ModelConfig(Section):

@@ -156,7 +156,7 @@ def _unwritable(folder: Path, error: OSError, advice: str) -> InputError:
     return InputError(f"{folder}: cannot write here ({error.strerror}). {advice}")
 
 
-def reserved(folder: Path, origin: Path | str, comm: Comm) -> list[Use]:
+def reserved(folder: Path, origin: str, comm: Comm) -> list[Use]:
     """Create a folder of the cache if need be. Rank 0 gets a `Use`, which stands for the job. Collective."""
     uses = []
     with comm.together():
@@ -166,7 +166,7 @@ def reserved(folder: Path, origin: Path | str, comm: Comm) -> list[Use]:
             except OSError as error:
                 raise _unwritable(folder.parent, error, ADVICE) from None
             with suppress(OSError), open(folder / ORIGIN, "xb") as file:
-                file.write(os.fsencode(os.path.abspath(origin)))
+                file.write(os.fsencode(origin))
     require_visible([folder], comm)
     return uses
 

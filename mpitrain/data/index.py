@@ -77,7 +77,7 @@ class Request:
 def open_index(request: Request, root: Path, comm: Comm) -> Entry:
     """Collective."""
     folder = folder_for(root, "index", comm.share(request.key(root)))
-    uses = reserved(folder, request.path, comm)
+    uses = reserved(folder, os.path.abspath(request.path), comm)
 
     def is_current(entry: Entry) -> bool:
         if comm.rank == 0 and not _describes_files(entry, request):

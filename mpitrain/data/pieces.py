@@ -5,6 +5,7 @@ job goes on with a build, and a changed file costs only its piece. One more entr
 """
 
 import logging
+import os
 import shutil
 import time
 from collections.abc import Iterable, Sequence
@@ -142,7 +143,7 @@ def cached_in_pieces(
     `then` will be made from the same audio afterwards, and counts in the size that is stated first.
     """
     folder = _folder(root, product, recordings)
-    uses, count = reserved(folder, recordings.place, comm), recordings.count
+    uses, count = reserved(folder, os.path.abspath(recordings.place), comm), recordings.count
     spans = even_ranges(count, min(count, int(np.clip(count // PIECE_UTTERANCES, *PIECES))))
 
     def build(entry: Entry) -> dict[str, Any]:

@@ -1,13 +1,16 @@
-"""How much memory there is for resident data."""
+"""How much memory there is, for resident data and for a whole job."""
 
 import ctypes
 import os
 import shutil
+from collections import Counter
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 from mpitrain.errors import InputError
 from mpitrain.job.comm import Comm
+from mpitrain.job.startup_watchdog import memory_limit
 
 USABLE_SHARE = 0.8
 
@@ -22,9 +25,8 @@ def give_back() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
-def _cgroup_room() -> float:
-    """The tightest limit on the way up from this process's cgroup, in version 2 or 1, less what is in use."""
-    room, root = float("inf"), Path("/sys/fs/cgroup")
+def _cgroup_limits() -> Iterator[tuple[Path, int, int]]:
+    """Each limit on the way up from this process's cgroup, in version 2 or 1: folder, bytes, bytes in use."""
     with suppress(OSError):
         for line in Path("/proc/self/cgroup").read_text().splitlines():
             _, controllers, path = line.split(":", 2)
@@ -32,18 +34,40 @@ def _cgroup_room() -> float:
                 continue
             limit, used = ("memory.limit_in_bytes", "total_rss") if controllers else ("memory.max", "anon")
             for level in Path(path), *Path(path).parents:
-                folder = root / controllers / level.relative_to("/")
+                folder = Path("/sys/fs/cgroup") / controllers / level.relative_to("/")
                 with suppress(OSError, ValueError, KeyError):
                     stats = dict(row.split() for row in (folder / "memory.stat").read_text().splitlines())
-                    room = min(room, int((folder / limit).read_text()) - int(stats[used]))
-    return room
+                    yield folder, int((folder / limit).read_text()), int(stats[used])
+
+
+def _physical() -> int:
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
+def _meminfo(field: str, otherwise: int) -> int:
+    with suppress(OSError, IndexError):
+        return 1024 * int(Path("/proc/meminfo").read_text().split(f"{field}:")[1].split()[0])
+    return otherwise
 
 
 def free_host_memory() -> float:
-    free = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    with suppress(OSError, IndexError):
-        free = 1024 * int(Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0])
-    return min(free, _cgroup_room())
+    return min(
+        [_meminfo("MemAvailable", _physical()), *(limit - used for _, limit, used in _cgroup_limits())]
+    )
+
+
+def job_capacity(comm: Comm) -> int:
+    """The most memory that all ranks together could get, with swap and if nothing else ran. Collective."""
+    swap = _meminfo("SwapTotal", 0)
+    limits = [(limit + swap, f"cgroup {folder.stat().st_ino}") for folder, limit, _ in _cgroup_limits()]
+    if own := memory_limit():
+        limits.append((own[0], f"rank {comm.rank}"))
+    size, name = min([(_physical() + swap, "machine"), *limits])
+    # Ranks under the same limit share it. Two machines may have one name, but each has one first rank.
+    found = comm.collect([comm.hosts[comm.rank], name, size, comm.local_rank])
+    machines = Counter(host for host, _, _, local_rank in found if local_rank == 0)
+    shared = {(host, name): size for host, name, size, _ in found}
+    return sum(size * max(machines[host], 1) for (host, _), size in shared.items())
 
 
 def shared_room(comm: Comm) -> float:

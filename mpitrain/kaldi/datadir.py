@@ -68,7 +68,7 @@ class DataDir:
         """`legacy`: see AudioSource. It also keeps a name's Unicode forms apart, as version 0.1.0 did."""
         self.path = folder = Path(path)
         self.problems = Problems()
-        self.files = _find_tables(folder)
+        self.files = find_tables(folder)
         """The tables that are present."""
         self._allow_commands, self._legacy = allow_commands, legacy
         self._names = names = {file.name for file in self.files}
@@ -294,7 +294,7 @@ def _table_lines(path: Path, may_be_empty: bool = False) -> Iterator[tuple[int, 
         yield line
 
 
-def _find_tables(folder: Path) -> list[Path]:
+def find_tables(folder: Path) -> list[Path]:
     try:
         if not folder.is_dir():
             cause = "this is a file" if folder.exists() else "there is no such folder"

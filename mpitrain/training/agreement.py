@@ -66,7 +66,7 @@ def _checksum(table: Path) -> str:
 
 def require_same_tables(comm: Comm, config: Config) -> None:
     """One path can name other files on another host, or from another working directory."""
-    folders = [Path(folder) for folder in (config.data.train, config.data.dev) if folder]
+    folders = [Path(folder) for folder in (*config.data.train_dirs, config.data.dev) if folder]
     views = comm.collect([comm.hosts[comm.rank], *map(os.path.realpath, folders)])
     if all(view == views[0] for view in views):
         return

@@ -6,16 +6,22 @@ from pathlib import Path
 import numpy as np
 
 from mpitrain.config.schema import Config, ModelConfig
+from mpitrain.data.cache import for_run
+from mpitrain.data.combined import training_directory
+from mpitrain.data.matching import training_settings
 from mpitrain.data.plan import require_frames, require_speakers
 from mpitrain.errors import InputError
 from mpitrain.frontend.record import FrontEnd
 from mpitrain.inference.folder import StoredModel
-from mpitrain.kaldi.datadir import read_data_dir
+from mpitrain.job.comm import Comm
+from mpitrain.kaldi.archive import matrix_shapes
+from mpitrain.kaldi.datadir import DataDir, read_data_dir
 from mpitrain.models.network import Network
 from mpitrain.optim.parameters import Layout
 from mpitrain.scoring.backend import read_backend
 from mpitrain.scoring.dplda import head_from_backend
 from mpitrain.scoring.embeddings import read_embeddings
+from mpitrain.training import limits
 
 log = logging.getLogger(__name__)
 
@@ -30,12 +36,26 @@ def _require_same_network(config: Config, network: Network, init: StoredModel) -
         )
 
 
-def check_inputs(config: Config, init: StoredModel | None) -> None:
-    """Find a new run's mistakes before its features are computed, which can take hours."""
+def _true_bins(config: Config, table: DataDir, init: StoredModel | None) -> int:
+    """The features' dimension, or less than 1 if that is not known before the index is built."""
+    if init:
+        return init.frontend.dim
+    if table.feats is not None and not config.augment.needs_audio:
+        return matrix_shapes([table.feats[0]]).item(0, 1)
+    return FrontEnd(training_settings(table.path, config.features)[0]).dim
+
+
+def check_inputs(config: Config, init: StoredModel | None, ranks: int, capacity: float) -> None:
+    """Find a new run's mistakes before its features are computed, which can take hours.
+
+    `capacity` is the memory that all `ranks` together can get.
+    """
     data, dplda = config.data, config.loss.dplda
     network = None
     # A user's network needs the true number of bins, and stored features tell it only once they are opened.
-    if init or not (config.model.is_custom and Path(data.train, "feats.scp").exists()):
+    if init or not (
+        config.model.is_custom and all(Path(path, "feats.scp").exists() for path in data.train_dirs)
+    ):
         network = Network(config.model, (init.frontend if init else FrontEnd(config.features)).dim)
         require_frames(config.batch, network.context)
         if init:
@@ -47,9 +67,16 @@ def check_inputs(config: Config, init: StoredModel | None) -> None:
     for name, effect in config.augment:
         if getattr(effect, "source", None) and effect.probability and not effect.source.exists():
             raise InputError(f"augment.{name}.source: {effect.source} does not exist. Check the path.")
-    tables = [read_data_dir(path, data.allow_commands) for path in (data.train, data.dev) if path]
+    for path in data.train_dirs:
+        limits.require_few_utterances(Path(path))
+    train = training_directory(for_run(data, config.run_dir), Comm())
+    tables = [read_data_dir(path, data.allow_commands) for path in (train.folder, data.dev) if path]
     speakers = len(set(tables[0].speakers or ()))
-    require_speakers(config.batch, speakers, f"{data.train}: it has {speakers} speaker(s)")
+    require_speakers(config.batch, speakers, f"{' + '.join(data.train_dirs)}: it has {speakers} speaker(s)")
+    rows, bins = limits.class_rows(config, speakers), _true_bins(config, tables[0], init)
+    if network and bins > 0 and config.train.steps != 0:
+        true = network if bins == network.bins else Network(config.model, bins)
+        limits.require_memory(limits.least_memory(config, true, rows, ranks), capacity)
     if config.loss.own.weight and network:
         from mpitrain.heads.own import Own
 

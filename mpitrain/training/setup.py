@@ -9,10 +9,12 @@ import numpy as np
 
 from mpitrain.config.schema import Config
 from mpitrain.data.cache import for_run
+from mpitrain.data.combined import training_directory
 from mpitrain.data.corpus import Corpus, open_corpus
 from mpitrain.data.plan import Planner
+from mpitrain.device.memory import job_capacity
 from mpitrain.device.numerics import prepare_training
-from mpitrain.device.runtime import choose_kernels, has_fast_bfloat16
+from mpitrain.device.runtime import choose_kernels, has_fast_bfloat16, own_gpu
 from mpitrain.errors import InputError
 from mpitrain.frontend.record import FrontEnd
 from mpitrain.heads.head import START, Head
@@ -123,8 +125,11 @@ def open_data(
 ) -> tuple[Corpus, Corpus | None]:
     """The training and the dev set. `started` has the digests of a run that is resumed. Collective."""
     data = for_run(config.data, config.run_dir)
+    train = training_directory(data, comm)
+    if train.uses:
+        log.info("data.train is read from its combined tables in %s", train.folder)
     corpus = open_corpus(
-        data.train,
+        train.folder,
         data,
         comm,
         features=config.features,
@@ -132,6 +137,7 @@ def open_data(
         frontend=pinned,
         started_with=started.get("data.train"),
     )
+    corpus.index.uses += train.uses
     if data.dev is None:
         return corpus, None
     dev = open_corpus(data.dev, data, comm, frontend=corpus.frontend, started_with=started.get("data.dev"))
@@ -152,9 +158,10 @@ def set_up(
     pinned = init.frontend if init else None
     if earlier and resuming and config.train.init:
         pinned = FrontEnd.from_json(earlier.frontend, config.run_dir)
+    capacity = math.inf if any(comm.collect(own_gpu() is not None)) else job_capacity(comm)
     with comm.together(), activity.long_job():
         if comm.rank == 0 and not resuming:
-            preflight.check_inputs(config, init)
+            preflight.check_inputs(config, init, comm.size, capacity)
     corpus, dev = open_data(config, comm, pinned, earlier.digests if earlier and resuming else {})
     with comm.together(), activity.long_job():
         network = Network(config.model, corpus.frontend.dim)

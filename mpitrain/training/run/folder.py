@@ -30,8 +30,10 @@ log = logging.getLogger(__name__)
 def _with_absolute_paths(config: Config) -> Config:
     """So that the stored config finds its data from any directory."""
     data = config.data.model_dump()
-    for key in "train", "dev", "cache_dir":
+    for key in "dev", "cache_dir":
         data[key] = data[key] and str(Path(data[key]).expanduser().absolute())
+    train = tuple(str(Path(path).expanduser().absolute()) for path in config.data.train_dirs)
+    data["train"] = train[0] if isinstance(config.data.train, str) else train
     data["base_vectors"] = tuple(str(Path(path).absolute()) for path in data["base_vectors"])
     return config.model_copy(
         update={"run_dir": str(Path(config.run_dir).absolute()), "data": config.data.model_copy(update=data)}
