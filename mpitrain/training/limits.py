@@ -95,10 +95,12 @@ def least_memory(config: Config, network: Network, rows: int, ranks: int) -> dic
     moments = 0 if asynchronous else len(RULES[config.optim.name].moment_names)
     slots = network.layout.slots
     learnt = sum(slot.size for slot in slots if slot.kind == "trained" and slot.group not in frozen)
+    has_pair_weights = config.sampling.kind == "importance" and config.loss.dplda.weight > 0
     group = "Lower batch.group" if batch.group else "Set batch.group, such as to 32,"
     return {
         f"the network's activations. {group} or lower batch.frames": activations,
         "the batch's features. Lower batch.size or batch.frames": batch.size * frames * per_frame,
+        "importance sampling's pair weights. Lower batch.size": 4 * batch.size**2 * has_pair_weights,
         "the network's weights. Lower model.width or model.dim": 4
         * (ranks * network.layout.size + moments * learnt),
         "the class layer. Lower model.dim or loss.multiclass.subcentres": (

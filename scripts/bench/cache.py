@@ -103,10 +103,13 @@ def settings(scratch: Path, data: Path, hours: float) -> None:
             f"{(time.process_time() - start) / hours:.1f}",
         ]
         for loader in loaders:
-            start = time.process_time()
-            loaded = [loader.load(planner.plan(step), range(128)) for step in range(1, 9)]
-            cells.append(f"{(time.process_time() - start) / (8 * 128) * 1e6:,.0f}")
-        batches.add(hashlib.sha256(b"".join(batch.payload[0].tobytes() for batch in loaded)).digest())
+            seconds = []
+            for step in range(1, 16):
+                start = time.process_time()
+                batch = loader.load(planner.plan(step), range(128))
+                seconds.append(time.process_time() - start)
+            cells.append(f"{np.median(seconds[5:]) / 128 * 1e6:,.0f}")  # The first steps generate noises.
+        batches.add(batch.payload[0].tobytes())
         print(f"| {setting} | {' | '.join(cells)} |", flush=True)
         shutil.rmtree(scratch / setting)
     if len(batches) > 1:
@@ -115,7 +118,7 @@ def settings(scratch: Path, data: Path, hours: float) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--utterances", type=int, default=3000)
+    parser.add_argument("--utterances", type=int, default=2000)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)

@@ -40,6 +40,10 @@ def test_the_leanest_kernels_keep_more_activations_than_are_counted(shallow, nam
         (["batch.group=128"], None),
         (["optim.lr_scale.frames=0"], None),
         (["train.steps=0"], None),
+        (
+            ["batch={size: 32768, group: 4, per_speaker: 16384}", "sampling.kind=importance"],
+            "4.0 GiB are for imp",
+        ),
         (["batch.group=128", "batch.size=128000"], "7.6 GiB are for the batch's features"),
         (
             ["batch.size=8", "loss.multiclass.subcentres=100000", "model.dim=4096"],
