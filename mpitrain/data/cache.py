@@ -165,8 +165,12 @@ def reserved(folder: Path, origin: str, comm: Comm) -> list[Use]:
                 uses.append(Use(folder))
             except OSError as error:
                 raise _unwritable(folder.parent, error, ADVICE) from None
+            above = Path(
+                origin
+            ).parent  # Combined tables are in the cache themselves, and know their sources.
             with suppress(OSError), open(folder / ORIGIN, "xb") as file:
-                file.write(os.fsencode(origin))
+                is_combined = above.parent == folder.parent and above.name.startswith("combined-")
+                file.write((above / ORIGIN).read_bytes() if is_combined else os.fsencode(origin))
     require_visible([folder], comm)
     return uses
 

@@ -93,6 +93,8 @@ def _state_size(
     seconds = np.array(_seconds_each(recordings, missing))
     sizes = {product.kind: seconds * count * product.bytes_per_second}
     if then:
+        if count < total:  # The remaining utterances may be unlike the others.
+            seconds = np.array(_seconds_each(recordings, [range(total)]))
         present = size_of(_folder(root, then, recordings))
         sizes[then.kind] = np.maximum(seconds * total * then.bytes_per_second - present, 0)
     expected, least = np.sum(list(sizes.values()), axis=0)

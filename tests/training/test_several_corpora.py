@@ -43,9 +43,10 @@ def test_equal_ids_mean_what_the_user_says(here):
     corpus = opened("data.train=[train, others]")
     assert (len(corpus), len(corpus.speakers)) == (90, 22)
     assert opened("data.train=[train]").digest == opened().digest
-    assert corpus.path.parent.name in [
-        listed.name for listed in prune_cache(here / "cache") if listed.used_on
+    used = [
+        listed for listed in prune_cache(here / "cache") if listed.data == f"{here}/train + {here}/others"
     ]
+    assert len(used) == 2 and all(listed.used_on for listed in used)
     for bad, message in ("[train, nowhere]", "nowhere: there is no such folder"), ("[]", "data.train"):
         with pytest.raises(InputError, match=message):
             opened(f"data.train={bad}")
