@@ -21,6 +21,8 @@ NETWORKS = {
 }
 """For each built-in network, its module in models/, which defines it in a function of the module's name."""
 STATISTICS = "statistics"
+MANY_CLASSES = 1024
+"""A smaller class layer costs less to send than dividing it does."""
 FACTORY = re.compile(r"\w+(\.\w+)*:\w+")
 
 
@@ -364,6 +366,15 @@ class Config(Section):
         if self.train.deterministic is None:
             return bool(self.batch.group) or self.parallel.is_asynchronous
         return self.train.deterministic
+
+    def divides_classes(self, classes: int) -> bool:
+        """A divided class layer sends a vector for each segment, and a whole one a vector for each class.
+
+        Importance sampling scores with the whole layer on every rank.
+        """
+        is_possible = self.parallel.strategy == "sharded" and self.sampling.kind != "importance"
+        is_large = classes >= MANY_CLASSES and classes > self.batch.size
+        return is_possible and is_large and bool(self.loss.multiclass.weight)
 
     def moving(self, layers: str) -> list[str]:
         """The parameter groups that a value of sampling.layers stands for, without the frozen ones."""

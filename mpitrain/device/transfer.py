@@ -54,6 +54,13 @@ class DeviceComm:
     def __init__(self, comm: Comm) -> None:
         self._comm = comm
 
+    def broadcast(self, tensor: Tensor) -> Tensor:
+        """Rank 0's. Elsewhere `tensor` gives only the type and the shape."""
+        if self._comm.size == 1:
+            return tensor
+        self._comm.broadcast(array := np.array(to_host(tensor)))
+        return to_device(array)
+
     def gather_rows(self, rows: Tensor, counts: Sequence[int]) -> Tensor:
         return rows if self._comm.size == 1 else to_device(self._comm.gather_rows(to_host(rows), counts))
 

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -11,6 +12,7 @@ from tensorflow import Tensor
 from mpitrain.data.plan import Plan
 from mpitrain.heads.dev import DevSet
 from mpitrain.heads.head import START, Block, Head, Loss, Measures, Pretrained, take_matching
+from mpitrain.models.kernels import kernel
 from mpitrain.optim.parameters import Slot, Weights
 from mpitrain.scoring import dplda as scoring
 from mpitrain.scoring.backend import read_backend
@@ -23,6 +25,8 @@ SCORER = ("dplda.P", "dplda.Q", "dplda.c", "dplda.k")
 MEAN, VARIANCE = "dplda.norm.mean", "dplda.norm.variance"
 
 PairScores = Callable[[np.ndarray, np.ndarray], np.ndarray]
+Sides = tuple[Tensor, Tensor]
+"""A value for the first row of each pair, and for the second.  [n, 1], [m]"""
 
 
 def default_scorer(head_dim: int, scale: float) -> Weights:
@@ -87,6 +91,18 @@ def pair_losses(scores: Tensor, is_target: Tensor, weights: Tensor, p_target: fl
     """softplus(τ − s) for a target pair and softplus(s − τ) for another, times their `loss_weights`."""
     excess = scores - threshold(p_target)
     return tf.where(is_target, weights[0], weights[1]) * tf.nn.softplus(tf.where(is_target, -excess, excess))
+
+
+@kernel
+def _counted_losses(
+    scores: Tensor, labels: Sides, originals: Sides, weights: Tensor, pair_weights: Tensor, p_target: float
+) -> tuple[Tensor, Tensor]:
+    """`pair_losses` and their derivatives, in one pass over the scores. An unfair pair gives 0."""
+    is_target, counted = tf.equal(*labels), tf.not_equal(*originals)
+    with tf.GradientTape() as tape:
+        tape.watch(scores)
+        losses = tf.where(counted, pair_weights * pair_losses(scores, is_target, weights, p_target), 0.0)
+    return losses, tape.gradient(losses, scores)
 
 
 def _warn_of_other_network(backend: str, init: Pretrained | None) -> None:
@@ -175,13 +191,16 @@ class Dplda(Head):
         return self._loss(weights, block, moments, _code_scores(weights, doubled, codes))
 
     def _loss(self, weights: Mapping[str, Tensor], block: Block, moments: Tensor, scores: Tensor) -> Loss:
-        is_target = block.own(block.labels)[:, None] == block.labels
-        counted = block.own(block.originals)[:, None] != block.originals
-        losses = pair_losses(scores, is_target, block.inputs["loss_weights"], self.config.p_target)
-        value = tf.reduce_sum(tf.where(counted, block.inputs.get("pair_weights", 1.0) * losses, 0.0))
+        @tf.custom_gradient
+        def summed(scores: Tensor) -> Any:
+            labels, originals = ((block.own(x)[:, None], x) for x in (block.labels, block.originals))
+            factors = block.inputs["loss_weights"], block.inputs.get("pair_weights", tf.ones([]))
+            losses, gradient = _counted_losses(scores, labels, originals, *factors, self.config.p_target)
+            return tf.reduce_sum(losses), lambda dvalue: dvalue * gradient
+
         distances = (tf.reduce_sum(tf.square(weights[name] - start)) for name, start in self._start.items())
         penalty = sum(self.config.regularisation * distance for distance in distances)
-        return Loss(value, penalty, self._statistics(weights, moments))
+        return Loss(summed(scores), penalty, self._statistics(weights, moments))
 
     def _dev_scores(self, weights: Weights, dev: DevSet) -> PairScores:
         scorer = scoring.Dplda.from_weights(weights)

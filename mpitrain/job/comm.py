@@ -12,8 +12,9 @@ import functools
 import json
 import os
 import socket
+import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -29,7 +30,11 @@ Request = Any
 
 SPIN_SECONDS = 0.002
 LONGEST_SLEEP = 0.002
+BACKGROUND_POLLS, BACKGROUND_SLEEP = 32, 0.001
+"""One poll moves only a few packets, so a thread in the background makes several between its sleeps."""
 HEADER_TAG, TEXT_TAG = 1001, 1002
+_calling = threading.Lock()
+"""The library is started for calls from one thread at a time."""
 
 
 def even_ranges(count: int, parts: int) -> list[range]:
@@ -49,6 +54,11 @@ def _bytes(array: np.ndarray) -> np.ndarray:
     return array.reshape(-1).view(np.uint8)
 
 
+def _are_done(requests: Sequence[Request]) -> bool:
+    with _calling:
+        return not requests or bool(MPI.Request.Testall(requests))
+
+
 class Comm:
     """A communicator. Without an argument, one rank that needs no MPI library."""
 
@@ -59,6 +69,7 @@ class Comm:
         self._machine = mpi.Split_type(MPI.COMM_TYPE_SHARED, key=self.rank) if mpi else None
         self.local_rank: int = self._machine.Get_rank() if self._machine else 0
         self.local_size: int = self._machine.Get_size() if self._machine else 1
+        self.spans_hosts = self.local_size < self.size
         self._windows: list[Any] = []
         self.hosts: list[str] = self.collect(socket.gethostname())
 
@@ -67,7 +78,7 @@ class Comm:
         start = time.perf_counter()
         activity.waiting = True
         try:
-            while requests and not MPI.Request.Testall(requests):
+            while not _are_done(requests):
                 waited = time.perf_counter() - start
                 # A transfer advances only while both ends poll, so it sleeps only after a second.
                 if waited > (SPIN_SECONDS if for_arrival else 1.0):
@@ -80,15 +91,19 @@ class Comm:
         if for_arrival:
             activity.waited += time.perf_counter() - start
 
+    def _start(self, call: str, *args: Any) -> Request:
+        with _calling:
+            return getattr(self._mpi, call)(*args)
+
     def barrier(self) -> None:
         if self.size > 1:
-            self.wait([self._mpi.Ibarrier()], for_arrival=True)
+            self.wait([self._start("Ibarrier")], for_arrival=True)
 
     def broadcast(self, array: np.ndarray, root: int = 0) -> None:
         """Overwrite `array` with the root's."""
         if self.size > 1:
             self.barrier()
-            self.wait([self._mpi.Ibcast(_bytes(array), root)])
+            self.wait([self._start("Ibcast", _bytes(array), root)])
 
     def sum_over_ranks(self, array: np.ndarray) -> np.ndarray:
         """The sum of a small array, the same on every rank and in every run on this many ranks."""
@@ -99,7 +114,7 @@ class Comm:
 
     def _allreduce(self, array: np.ndarray, operation: Any) -> np.ndarray:
         own, total = np.ascontiguousarray(array), np.empty(array.shape, array.dtype)
-        self.wait([self._mpi.Iallreduce(own, total, operation)], for_arrival=True)
+        self.wait([self._start("Iallreduce", own, total, operation)], for_arrival=True)
         return total
 
     def gather_rows(self, rows: np.ndarray, counts: Sequence[int]) -> np.ndarray:
@@ -109,7 +124,7 @@ class Comm:
         whole = np.empty((0 if self.rank else sum(counts), *rows.shape[1:]), rows.dtype)
         self.barrier()
         target = None if self.rank else self._parts(whole, counts)
-        self.wait([self._mpi.Igatherv(np.ascontiguousarray(rows), target)])
+        self.wait([self._start("Igatherv", np.ascontiguousarray(rows), target)])
         return whole
 
     def allgather_rows(self, rows: np.ndarray, counts: Sequence[int]) -> np.ndarray:
@@ -127,10 +142,10 @@ class Comm:
             return
         self.barrier()
         if len(set(counts)) == 1:
-            self.wait([self._mpi.Iallgather(MPI.IN_PLACE, whole)])
+            self.wait([self._start("Iallgather", MPI.IN_PLACE, whole)])
         else:
             parts = enumerate(np.split(whole, np.cumsum(counts)[:-1]))
-            self.wait([self._mpi.Ibcast(_bytes(part), rank) for rank, part in parts if part.size])
+            self.wait([self._start("Ibcast", _bytes(part), rank) for rank, part in parts if part.size])
 
     def scatter_rows(self, whole: np.ndarray, counts: Sequence[int]) -> np.ndarray:
         """This rank's rows of rank 0's array. Elsewhere `whole` gives only the type and a row's shape."""
@@ -139,7 +154,7 @@ class Comm:
         rows = np.empty((counts[self.rank], *whole.shape[1:]), whole.dtype)
         self.barrier()
         source = None if self.rank else self._parts(np.ascontiguousarray(whole), counts)
-        self.wait([self._mpi.Iscatterv(source, rows)])
+        self.wait([self._start("Iscatterv", source, rows)])
         return rows
 
     @staticmethod
@@ -148,10 +163,21 @@ class Comm:
         return [whole, [count * row for count in counts]]
 
     def start_send(self, array: np.ndarray, to: int, tag: int = 0) -> Request:
-        return self._mpi.Isend(_bytes(array), to, tag)
+        return self._start("Isend", _bytes(array), to, tag)
 
     def start_receive(self, array: np.ndarray, source: int, tag: int = 0) -> Request:
-        return self._mpi.Irecv(_bytes(array), source, tag)
+        return self._start("Irecv", _bytes(array), source, tag)
+
+    def start_exchange(
+        self, sent: np.ndarray | None, counts: Sequence[int], received: np.ndarray, senders: Collection[int]
+    ) -> Request:
+        """Each of the `senders` gives every other rank its part of `sent`. Rank r's arrives in row r."""
+        count, others = counts[self.rank], np.arange(self.size) != self.rank
+        starts, sizes = np.cumsum(counts) - counts, others * counts * (sent is not None)
+        source = [received[:0] if sent is None else sent, (sizes.tolist(), (starts * (sizes > 0)).tolist())]
+        expected = [count * (rank in senders and rank != self.rank) for rank in range(self.size)]
+        places = (count * np.arange(self.size)).tolist()
+        return self._start("Ialltoallv", source, [received, (expected, places)])
 
     def send(self, value: Any, to: int) -> None:
         """A JSON value, for that rank's `receive`."""
@@ -172,7 +198,7 @@ class Comm:
     @staticmethod
     def done(request: Request) -> bool:
         """Whether a transfer has ended. Never waits."""
-        return bool(request.Test())
+        return _are_done([request])
 
     def collect(self, value: Any) -> list[Any]:
         """Every rank's JSON value, on every rank."""
@@ -198,6 +224,10 @@ class Comm:
             return self
         self.barrier()
         return Comm(self._mpi.Split(colour, self.rank))
+
+    def for_another_thread(self) -> "Background":
+        self.barrier()
+        return Background(self._mpi.Dup())
 
     def shared_array(self, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
         """An uninitialised array that the ranks of one machine share, for the life of the process."""
@@ -229,6 +259,28 @@ class Comm:
         """End every rank of the job."""
         if self.size > 1:
             self._mpi.Abort(status)
+
+
+class Background(Comm):
+    """For a thread that transfers while the others compute. It mostly sleeps, until its work is `awaited`."""
+
+    def __init__(self, mpi: Any) -> None:
+        self._awaited = threading.Event()
+        with self.awaited():
+            super().__init__(mpi)
+
+    @contextmanager
+    def awaited(self) -> Iterator[None]:
+        self._awaited.set()
+        try:
+            yield
+        finally:
+            self._awaited.clear()
+
+    def wait(self, requests: Sequence[Request], *, for_arrival: bool = False) -> None:
+        while not any(_are_done(requests) for _ in range(BACKGROUND_POLLS)):
+            if self._awaited.wait(BACKGROUND_SLEEP):
+                return super().wait(requests, for_arrival=for_arrival)
 
 
 @functools.cache

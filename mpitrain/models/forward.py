@@ -10,6 +10,7 @@ from tensorflow import Tensor
 
 from mpitrain.device.passes import Programs, compile_passes
 from mpitrain.models.batch_norm import Exchange, SumOverRanks
+from mpitrain.models.buckets import BucketedWeights, Receiver
 from mpitrain.models.convolution import convolve
 from mpitrain.models.cpu.convolution import for_training
 from mpitrain.models.network import Network
@@ -43,13 +44,15 @@ class TrainingPass:
         frozen: Collection[str] = (),
         sum_over_ranks: SumOverRanks | None = None,
         share: float = 1.0,
+        receive: Receiver | None = None,
     ) -> None:
         """`features` turns a payload into [rows, frames, bins] inside the compiled function.
 
-        `share` is the part of the global batch that one pass holds.
+        `share` is the part of the global batch that one pass holds. With `receive`, which needs the cpu
+        kernels, the backward pass hands over its result in buckets, and returns none.
         """
         self.network, self._features, self._frozen, self._sum = network, features, frozen, sum_over_ranks
-        self._dtype, self._share = tf.as_dtype(precision), share
+        self._dtype, self._share, self._receive = tf.as_dtype(precision), share, receive
         self._product = convolve if kernels == "xla" else for_training
         self._moving = [
             slot.name for slot in network.layout.slots if slot.kind == "trained" and slot.group not in frozen
@@ -63,20 +66,28 @@ class TrainingPass:
         """Traced once for each crop length, because the kernels need static shapes."""
         self.programs: dict[tuple[tf.TensorSpec, ...], Programs] = {}
 
-    def _trace(self, vector: Tensor, payload: Any, row_weights: Tensor | None, key: Tensor | None) -> Tensor:
+    def _trace(
+        self, vector: Tensor, payload: Any, row_weights: Tensor | None, key: Tensor | None, token: Any = None
+    ) -> Tensor:
+        """With buckets, the pass is differentiated for `token`, the start of the chain of exchanges."""
         layout, exchange = self.network.layout, Exchange(self._sum)
+
+        def statistics() -> dict[str, Tensor]:
+            return {name: self._share * x for name, x in layers.observed.items()}
 
         @tf.custom_gradient
         def split(vector: Tensor) -> Any:
             def join(*gradients: Tensor) -> Tensor:
-                statistics = {name: self._share * x for name, x in layers.observed.items()}
-                return layout.join(dict(zip(self._moving, gradients, strict=True)) | statistics)
+                return layout.join(dict(zip(self._moving, gradients, strict=True)) | statistics())
 
             return [weights[name] for name in self._moving], join
 
         with tf.xla.experimental.jit_scope() if self._in_pieces else nullcontext():
             weights = layout.split(tf.stop_gradient(vector))
-            if self._moving:
+            if self._receive:
+                exchange.token = token
+                weights = BucketedWeights(weights, layout, self._moving, statistics, exchange, self._receive)
+            elif self._moving:
                 weights = weights | dict(zip(self._moving, split(vector), strict=True))
             if row_weights is not None:
                 row_weights = tf.stop_gradient(row_weights)
@@ -84,6 +95,8 @@ class TrainingPass:
                 weights, self._dtype, exchange, self._frozen, row_weights, key, self._product
             )
             embeddings = self.network.apply(layers, tf.stop_gradient(self._features(payload)))
+            if isinstance(weights, BucketedWeights):
+                weights.use_the_rest()
             # The token is zero. Adding it makes the backward pass go through every exchange, in order.
             return embeddings + exchange.token
 
@@ -115,14 +128,15 @@ class TrainingPass:
             programs = self.compiled(specs, row_weights is not None)
             embeddings, *kept = programs.forward(*arguments)
             return embeddings, lambda dembeddings: programs.backward(dembeddings, vector, *kept)
+        source = tf.zeros([]) if self._receive else vector
         with tf.GradientTape(watch_accessed_variables=False) as tape, self._running():
-            tape.watch(vector)
-            embeddings = self._graph(vector, *inputs)
+            tape.watch(source)
+            embeddings = self._graph(vector, *inputs, source if self._receive else None)
 
         def backward(dembeddings: Tensor) -> Tensor:
-            if not self._moving:
+            if not (self._moving or self._receive):
                 return tf.zeros_like(vector)
             with self._running():
-                return tape.gradient(embeddings, vector, dembeddings)
+                return tape.gradient(embeddings, source, dembeddings)
 
         return embeddings, backward

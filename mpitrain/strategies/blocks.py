@@ -8,6 +8,7 @@ from mpitrain.data.loader import Batch
 from mpitrain.job.activity import activity
 from mpitrain.job.comm import even_ranges
 from mpitrain.models.forward import Backward, TrainingPass
+from mpitrain.strategies.overlap import Overlap, is_worth_overlapping
 from mpitrain.strategies.stepper import Rank, Task
 from mpitrain.strategies.tree import Partials, Tree
 
@@ -30,6 +31,9 @@ class Blocks:
         self._has_dummy_row = bool(self.own) and not self.rows
         self.rows_to_load = range(1) if self._has_dummy_row else self.rows
         shares_statistics = comm.size > 1 and not (config.group or task.config.optim.freeze_statistics)
+        self.overlap = None
+        if is_worth_overlapping(task, comm):
+            self.overlap = Overlap(comm, len(self.spans), network.layout, shares_statistics)
         self._pass = TrainingPass(
             network,
             rank.loader.features,
@@ -38,12 +42,20 @@ class Blocks:
             frozen=task.config.optim.frozen,
             sum_over_ranks=self._add_up if shares_statistics else None,
             share=(config.group or len(self.rows)) / config.size,
+            receive=self._receive if self.overlap else None,
         )
         self._kept: dict[int, Backward] = {}
 
     def _add_up(self, values: np.ndarray) -> np.ndarray:
         with self._timers("norm_sync"):
-            return self._comm.sum_over_ranks(np.zeros_like(values) if self._has_dummy_row else values)
+            total = self._comm.sum_over_ranks(np.zeros_like(values) if self._has_dummy_row else values)
+        if self.overlap:
+            self.overlap.send()
+        return total
+
+    def _receive(self, bucket: int, part: np.ndarray) -> None:
+        assert self.overlap
+        self.overlap.receive(bucket, np.zeros_like(part) if self._has_dummy_row else part)
 
     def _local(self, block: int) -> slice:
         span = self.spans[block]
@@ -73,7 +85,10 @@ class Blocks:
         return tf.concat(parts, 0) if self.rows else tf.zeros([0, self._dim])
 
     def backward(self, batch: Batch, weights: tf.Variable, dembeddings: Tensor) -> Partials:
-        """From the gradient of this rank's embeddings to its part of the network's."""
+        """From the gradient of this rank's embeddings to its part of the network's.
+
+        With an overlap, that has the result instead.
+        """
 
         def gradient(block: int) -> Tensor:
             backward = self._kept.pop(block, None) or self._forward(batch, weights, block)[1]
@@ -82,4 +97,7 @@ class Blocks:
                 return tf.zeros_like(backward(tf.zeros([1, self._dim])))
             return backward(dembeddings if len(self.own) == 1 else dembeddings[self._local(block)])
 
+        if self.overlap:
+            self.overlap.backward(gradient)
+            return {}
         return self.tree.add_own(gradient)

@@ -21,23 +21,10 @@ from mpitrain.job.activity import activity
 from mpitrain.job.comm import Comm, cut, even_ranges
 from mpitrain.optim.flat import FlatLayout
 from mpitrain.optim.parameters import Pieces, Slot
-from mpitrain.strategies.stepper import Task
 from mpitrain.strategies.tree import Tree, add
 
-MANY_CLASSES = 1024
-"""A smaller layer costs less to send than its exchanges do."""
 TILE = 21
 """The message tag."""
-
-
-def is_worth_dividing(task: Task) -> bool:
-    """A divided layer sends a vector for each segment, and a whole one a vector for each class.
-
-    Importance sampling scores with the whole layer on every rank.
-    """
-    config, classes = task.config, len(task.planner.class_names)
-    many = classes >= MANY_CLASSES and classes > config.batch.size
-    return many and bool(config.loss.multiclass.weight) and config.sampling.kind != "importance"
 
 
 class Softmax(NamedTuple):
@@ -58,8 +45,9 @@ class ClassLayer:
     def __init__(self, objective: Objective, comm: Comm, blocks: int, batch_size: int) -> None:
         (self.head,) = (head for head in objective.heads if isinstance(head, Multiclass))
         self._comm, self._tree, config = comm, Tree(comm, blocks), self.head.config
+        scores = min(comm.collect(SCORES_AT_ONCE[objective.kernels]))  # Ranks may have different devices.
         # The dev check takes a few hundred rows against a tile, however small the batch is.
-        most = SCORES_AT_ONCE[objective.kernels] // (max(batch_size, 1024) * config.subcentres)
+        most = scores // (max(batch_size, 1024) * config.subcentres)
         self._shards = [
             cut(shard, max(most, self.head.dim)) for shard in even_ranges(len(self.head.classes), blocks)
         ]

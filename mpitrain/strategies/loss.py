@@ -24,9 +24,6 @@ from mpitrain.job.comm import Comm, cut
 from mpitrain.strategies.class_layer import ClassLayer
 from mpitrain.strategies.tree import Partials, Tree, add
 
-EMBEDDINGS = 1
-"""The message tag."""
-
 
 class Gathered(NamedTuple):
     """What a rank knows of the batch. What no head needs is None."""
@@ -158,7 +155,7 @@ class DividedLoss:
         if batch.embeddings is not None:
             counts = [rows * self._dim for rows in self._counts]
             terms.append(
-                tf.reshape(tree.start_scatter(shares.embeddings, counts, EMBEDDINGS)(), [-1, self._dim])
+                tf.reshape(tree.start_scatter(shares.embeddings, counts, "embeddings")(), [-1, self._dim])
             )
         return losses, reduce(add, terms or [tf.zeros([0, self._dim])])
 

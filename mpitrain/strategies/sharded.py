@@ -3,24 +3,22 @@ classes, and updates its own part of the parameters."""
 
 import tensorflow as tf
 
-from mpitrain.strategies.class_layer import ClassLayer, is_worth_dividing
+from mpitrain.strategies.class_layer import ClassLayer
 from mpitrain.strategies.loss import DividedLoss
-from mpitrain.strategies.state import TrainedState
+from mpitrain.strategies.state import TrainedState, Updater
 from mpitrain.strategies.stepper import Step
 from mpitrain.strategies.synchronous import Synchronous
-
-HEADS, NETWORK = 2, 3
-"""Message tags: the heads' gradient is still under way while the network's is sent."""
 
 
 class Sharded(Synchronous):
     def prepare(self) -> TrainedState:
         task, comm, spans, classes = self.task, self.comm, self.blocks.spans, None
-        if is_worth_dividing(task):
+        if task.config.divides_classes(len(task.planner.class_names)):
             classes = ClassLayer(task.objective, comm, len(spans), task.config.batch.size)
         self._loss = DividedLoss(task.objective, comm, spans, classes)
         layouts = task.network.layout, self._loss.layout
-        return TrainedState(comm, layouts, task.config.optim, sharded=True, classes=classes)
+        updater: Updater = "all" if self.blocks.overlap else "shares"
+        return TrainedState(comm, layouts, task.config.optim, [updater, updater], classes)
 
     def step(self, step: int, rate: float, margin: float) -> Step:
         stage, blocks, state, tree = self.stage, self.blocks, self.state, self.blocks.tree
@@ -39,11 +37,17 @@ class Sharded(Synchronous):
         with stage("scatter"):
             losses, dembeddings = self._loss.scatter(gathered, shares)
             # The heads' gradient is ready now, so it can travel during the backward pass.
-            heads_gradient = tree.start_scatter(shares.heads, state.heads.counts, HEADS)
+            if blocks.overlap:
+                blocks.overlap.add_heads(shares.heads, self._loss.layout.size)
+            else:
+                dheads = tree.start_scatter(shares.heads, state.heads.counts, "heads")
         with stage("backward"):
             partials = blocks.backward(batch, state.network.part.values, dembeddings)
         with stage("reduce"):
-            gradients = [tree.start_scatter(partials, state.network.counts, NETWORK)(), heads_gradient()]
+            if blocks.overlap:
+                gradients = blocks.overlap.finish()
+            else:
+                gradients = [tree.start_scatter(partials, state.network.counts, "network")(), dheads()]
         with stage("update"):
             gradients += [] if shares.classes is None else [shares.classes]
             *totals, grad_norm = state.update(losses, gradients, rate).tolist()

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 from tensorflow import Tensor
@@ -17,12 +17,15 @@ from mpitrain.optim.update import Part, Update
 from mpitrain.strategies.class_layer import ClassLayer
 
 UPDATES = "count/updates"
+Updater = Literal["root", "shares", "all"]
+"""Who updates a vector: rank 0, each rank its share, or each rank all of its own copy."""
 
 
 class Divided(NamedTuple):
     part: Part
+    updater: Updater
     counts: list[int]
-    """How many of its elements each rank updates, in rank order."""
+    """How many of its elements each rank updates for the others, in rank order."""
     buffer: np.ndarray
     """Where its vector arrives on the host. Kept, because touching fresh pages costs more than a transfer."""
 
@@ -33,18 +36,23 @@ class TrainedState:
         comm: Comm,
         layouts: Sequence[FlatLayout],
         config: OptimConfig,
-        sharded: bool,
+        updaters: Sequence[Updater],
         classes: ClassLayer | None = None,
     ) -> None:
-        """`layouts` are the network's and the heads'. Unless `sharded`, rank 0 updates all of them."""
-        self._comm, self._sharded, self.parts = comm, sharded and comm.size > 1, []
-        for layout in layouts:
-            rows = layout.size // ROW
-            owned = even_ranges(rows, comm.size) if sharded else [range(rows), *[range(0)] * (comm.size - 1)]
-            part = Part(layout, config, owned[comm.rank])
-            self.parts.append(Divided(part, [ROW * len(own) for own in owned], host_buffer(layout.size)))
+        """`layouts` and `updaters` are the network's and the heads'."""
+        self._comm, self.parts = comm, []
+        for layout, updater in zip(layouts, updaters, strict=True):
+            rows = range(layout.size // ROW)
+            owned = [rows, *[range(0)] * (comm.size - 1)]
+            if updater == "shares":
+                owned = even_ranges(len(rows), comm.size)
+            part = Part(layout, config, rows if updater == "all" else owned[comm.rank])
+            counts = [ROW * len(own) for own in owned]
+            self.parts.append(Divided(part, updater, counts, host_buffer(layout.size)))
         self.network, self.heads = self.parts
-        updated, self._counts = [each.part for each in self.parts], [each.counts for each in self.parts]
+        updated = [each.part for each in self.parts]
+        self._counts = [None if each.updater == "all" else each.counts for each in self.parts]
+        """Of the vectors whose norm must be put together."""
         self._classes, self._class_variables = classes, []
         if classes:
             updated.append(part := Part(classes.layout, config, range(classes.layout.size // ROW)))
@@ -62,13 +70,13 @@ class TrainedState:
     def update(self, losses: Tensor, gradients: Sequence[Tensor], rate: float) -> np.ndarray:
         """Apply the gradients of this rank's elements, if all is finite. Returns the losses and their norm.
 
-        Collective if sharded.
+        Collective, unless rank 0 updates the network.
         """
         squares = None
-        if self._sharded:
+        if self._comm.size > 1 and self.network.updater != "root":
             own = zip(self._update.squares(gradients), self._counts, strict=True)
             gather = DeviceComm(self._comm).allgather_rows
-            squares = [gather(x, [count // ROW for count in counts]) for x, counts in own]
+            squares = [gather(x, [count // ROW for count in counts]) if counts else x for x, counts in own]
         settings = to_device(self._update.settings(rate, self._updates + 1))
         outcome = to_host(self._update.apply(losses, gradients, settings, squares))
         self._updates += math.isfinite(outcome[0]) and math.isfinite(outcome[-1])
@@ -76,12 +84,14 @@ class TrainedState:
 
     def distribute(self, divided: Divided) -> None:
         """Give every rank the values that others have updated. Collective."""
-        comm, (part, counts, buffer) = self._comm, divided
-        if self._sharded:
+        comm, (part, updater, counts, buffer) = self._comm, divided
+        if comm.size == 1 or updater == "all":
+            return
+        if updater == "shares":
             buffer[part.own] = to_host(part.own_values)
             comm.fill_in(buffer, counts)
             part.values.assign(to_device(buffer))
-        elif comm.size > 1:
+        else:
             comm.broadcast(buffer if comm.rank else to_host(part.values))
             if comm.rank:
                 part.values.assign(to_device(buffer))
@@ -97,9 +107,9 @@ class TrainedState:
     def arrays(self) -> Arrays:
         """What a checkpoint holds, on rank 0. Collective."""
         arrays: Arrays = self._shared_weights() | {UPDATES: np.array(self._updates)}
-        for part, counts, _ in self.parts:
+        for part, _, counts, _ in self.parts:
             for prefix, moment in zip(self._moment_names, part.moments, strict=True):
-                whole = self._comm.gather_rows(to_host(moment), counts)
+                whole = self._comm.gather_rows(to_host(moment)[: counts[self._comm.rank]], counts)
                 if self._comm.rank == 0:
                     arrays |= {f"{prefix}/{name}": x for name, x in part.layout.unpack(whole).items()}
         if self._classes:
@@ -111,7 +121,7 @@ class TrainedState:
         """Take rank 0's arrays. Moments that they lack start at zero. Collective."""
         comm = self._comm
         self._updates = comm.share(int(arrays.get(UPDATES, 0)))
-        for part, counts, _ in self.parts:
+        for part, updater, counts, _ in self.parts:
             names = [] if comm.rank else part.layout.spans
             values = part.layout.pack({name: arrays[name] for name in names})
             comm.broadcast(values)
@@ -119,7 +129,9 @@ class TrainedState:
             part.own_values.assign(values[part.own])
             for prefix, moment in zip(self._moment_names, part.moments, strict=True):
                 whole = part.layout.pack({name: arrays.get(f"{prefix}/{name}") for name in names})
-                moment.assign(comm.scatter_rows(whole, counts))
+                if updater == "all":
+                    comm.broadcast(whole)
+                moment.assign(whole if updater == "all" else comm.scatter_rows(whole, counts))
         if self._classes:
             for prefix, variable in zip(self._prefixes, self._class_variables, strict=True):
                 variable.assign(self._classes.own(arrays, prefix))

@@ -6,13 +6,12 @@ number of blocks alone, so with batch.group the sum is the same bits on any numb
 
 from bisect import bisect_right
 from collections.abc import Callable, Collection, Hashable, Sequence
-from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 from tensorflow import Tensor
 
-from mpitrain.device.transfer import host_buffer, to_device, to_host
+from mpitrain.device.transfer import DeviceComm, host_buffer, to_device, to_host
 from mpitrain.job.comm import Comm, even_ranges
 
 Partials = dict[range, Any]
@@ -59,7 +58,7 @@ def _additions(node: range, known: Collection[range]) -> list[tuple[int, int]]:
     return [*_additions(left, known), *_additions(right, known), (left.start, right.start)]
 
 
-def _on_host(partials: Partials) -> Partials:
+def on_host(partials: Partials) -> Partials:
     return {node: x if isinstance(x, np.ndarray) else to_host(x) for node, x in partials.items()}
 
 
@@ -69,6 +68,11 @@ class Tree:
         self.owned = even_ranges(blocks, comm.size)
         """The blocks of each rank."""
         self._subtrees = [_subtrees(self._root, owned) for owned in self.owned]
+        self._rounds = [
+            {rank: nodes[number] for rank, nodes in enumerate(self._subtrees) if number < len(nodes)}
+            for number in range(max(map(len, self._subtrees)))
+        ]
+        """In a reduce-scatter, each rank sends one subtree at a time."""
         self._additions = _additions(self._root, {node for nodes in self._subtrees for node in nodes})
         self._ends = [owned.stop for owned in self.owned]
         self._buffers: dict[Hashable, np.ndarray] = {}
@@ -100,7 +104,7 @@ class Tree:
         comm = self._comm
         if comm.size == 1:
             return partials[self._root]
-        own = _on_host(partials)
+        own = on_host(partials)
 
         def move(array: np.ndarray, source: int, target: int, held: np.ndarray = NOTHING) -> np.ndarray:
             """`held` is a sum that the target still needs. It may lie in one of the two buffers."""
@@ -127,27 +131,25 @@ class Tree:
 
     def total(self, partials: Partials, size: int, dtype: type = np.float32) -> Tensor:
         """The sum of all blocks on every rank. For short vectors, since rank 0 passes on all of it."""
-        comm, total = self._comm, self.reduce(partials, size, dtype)
-        if comm.size == 1:
-            return total
-        array = np.empty(size, dtype) if comm.rank else np.array(to_host(total))
-        comm.broadcast(array)
-        return to_device(array)
+        total = self.reduce(partials, size, dtype)
+        return DeviceComm(self._comm).broadcast(
+            to_device(np.zeros(size, dtype)) if self._comm.rank else total
+        )
 
-    def start_scatter(self, partials: Partials, counts: Sequence[int], tag: int) -> Callable[[], Tensor]:
-        """Start a reduce-scatter. The function returned completes it, giving this rank's part."""
-        comm = self._comm
+    def start_scatter(self, partials: Partials, counts: Sequence[int], name: str) -> Callable[[], Tensor]:
+        """Start a reduce-scatter. The function returned completes it, giving this rank's part, which holds
+        until the next one of that `name`."""
+        comm, count = self._comm, counts[self._comm.rank]
         if comm.size == 1:
             return lambda: partials[self._root]
-        parts = [slice(*ends) for ends in pairwise(accumulate(counts, initial=0))]
-        own = _on_host(partials)
-        pieces, requests = {node.start: array[parts[comm.rank]] for node, array in own.items()}, []
-        for other in (rank for rank in range(comm.size) if rank != comm.rank):
-            for node in self._subtrees[other]:
-                pieces[node.start] = self._buffer((tag, node), counts[comm.rank])
-                requests.append(comm.start_receive(pieces[node.start], other, tag))
-            for node in self._subtrees[comm.rank]:
-                requests.append(comm.start_send(own[node][parts[other]], other, tag))
+        own, start = on_host(partials), sum(counts[: comm.rank])
+        pieces = {node.start: array[start : start + count] for node, array in own.items()}
+        requests, mine = [], self._subtrees[comm.rank]
+        for number, nodes in enumerate(self._rounds):
+            received = self._buffer((name, number), comm.size * count).reshape(comm.size, count)
+            sent = own[mine[number]] if number < len(mine) else None
+            requests.append(comm.start_exchange(sent, counts, received, nodes))
+            pieces |= {node.start: received[rank] for rank, node in nodes.items() if rank != comm.rank}
 
         def finish() -> Tensor:
             comm.barrier()

@@ -1,4 +1,7 @@
-"""Under one mpirun, run each case of a JSON file on its first ranks, and save what the steps leave."""
+"""Under one mpirun, run each case of a JSON file on its first ranks, and save what the steps leave.
+
+A case whose name starts with `tiles` divides its class layer, and one with `apart` runs as on several hosts.
+"""
 
 import json
 import sys
@@ -44,8 +47,9 @@ def state_of(strategy):
 def run(comm, folder, name, settings):
     with started(comm, folder, settings) as (setup, strategy):
         steps = [strategy.step(1, 0.05, 0.2)]
-        if name.startswith("tiles") and comm.size > 1:  # As a checkpoint and a resume would.
-            assert "multiclass.kernel" not in strategy.weights()
+        assert ("multiclass.kernel" not in strategy.weights()) == name.startswith("tiles")
+        assert bool(strategy.blocks.overlap) == ("apart" in name)
+        if comm.size > 1:  # As a checkpoint and a resume would.
             arrays = state_of(strategy)
             strategy.load_state({} if comm.rank else {key: np.array(x) for key, x in arrays.items()})
         steps += [strategy.step(step, 0.05, 0.2) for step in range(2, setup.steps + 1)]
@@ -66,8 +70,9 @@ def main(folder):
                 make_shallow(patch)
                 if "model.name=campplus" in settings:
                     patch.setattr("mpitrain.models.forward.DEEP", 0)  # As at its real depth.
+                patch.setattr(comm, "spans_hosts", "apart" in name)
                 if name.startswith("tiles"):
-                    patch.setattr("mpitrain.strategies.class_layer.MANY_CLASSES", 0)
+                    patch.setattr("mpitrain.config.schema.MANY_CLASSES", 0)
                 run(comm, folder, name, settings)
     everyone.barrier()
 

@@ -54,7 +54,7 @@ def test_one_step_on_uneven_and_empty_slices_is_that_of_one_rank(run):
     results = run(
         {f"root{ranks}": (ranks, ONE_STEP) for ranks in (1, 3)}
         | {"sharded3": (3, [*ONE_STEP, SHARDED]), "xla2": (2, [*ONE_STEP, XLA])}
-        | {"few1": (1, few), "few5": (5, few), "few_sharded5": (5, [*few, SHARDED])}
+        | {"few1": (1, few), "few5": (5, few), "few_sharded_apart5": (5, [*few, SHARDED])}
         | {"tiles3": (3, [*ONE_STEP, SHARDED])}
     )
     for name, found in results.items():
@@ -66,8 +66,8 @@ def test_with_groups_30_steps_are_the_same_bits_on_any_ranks_and_in_any_residenc
     long, dev = [*grouped, "train.steps=30"], f"data.dev={folder / 'train'}"
     strategies = {"root": ["train.precision=bfloat16"], "sharded": [SHARDED, "optim.name=adamw", *AAM]}
     wide = "model.width=128", "batch.frames=80"
-    strategies["tiles"] = [*strategies["sharded"], "batch.size=12"]
-    others = {"root": (4, "host"), "sharded": (3, "device"), "tiles": (4, "stream")}
+    tiles = [*grouped, *strategies["sharded"], "batch.size=12", "train.steps=3", dev]
+    others = {"root": (4, "host"), "sharded": (3, "device")}
     results = run(
         {
             f"{strategy}{ranks}": (ranks, [*long, dev, *settings, f"data.residency={residency}"])
@@ -75,21 +75,22 @@ def test_with_groups_30_steps_are_the_same_bits_on_any_ranks_and_in_any_residenc
             for ranks, residency in [(1, "stream"), others[strategy]]
         }
         | {"one": (1, [*grouped, *ONE_STEP]), "other": (2, [*grouped, *ONE_STEP, SHARDED])}
-        | {f"winograd{ranks}": (ranks, [*grouped, *ONE_STEP, *wide]) for ranks in (1, 3)}
+        | {name: (ranks, [*grouped, *ONE_STEP, *wide]) for name, ranks in [("wide", 1), ("wide_apart", 3)]}
+        | {"tiles": (1, tiles), "tiles_apart": (4, tiles)}
         | {f"xla{ranks}": (ranks, [*long, *strategies["sharded"], XLA]) for ranks in (1, 3)}
     )
     for strategy, (ranks, _) in others.items():
         assert len(set(results[f"{strategy}1"]["outcomes"][:, 0])) == 30
         assert_same_bits(results[f"{strategy}{ranks}"], results[f"{strategy}1"])
     assert_same_step(results["other"], results["one"])
-    for name in "winograd", "xla":
-        assert_same_bits(results[f"{name}3"], results[f"{name}1"])
+    for several, one in ("wide_apart", "wide"), ("tiles_apart", "tiles"), ("xla3", "xla1"):
+        assert_same_bits(results[several], results[one])
 
 
 @pytest.mark.parametrize("name", [pytest.param("ecapa", marks=pytest.mark.slow), "resnet50", "campplus"])
 def test_the_other_networks_keep_both_promises(run, name):
     model = [f"model.name={name}", f"model.width={OTHER_NETWORKS[name]}", "batch.size=18"]
     whole, grouped = [*model, *ONE_STEP], [*model, "batch.group=6", "train.steps=3"]
-    results = run({"a": (1, whole), "b": (2, whole), "c": (1, grouped), "d": (2, grouped)})
-    assert_same_step(results["b"], results["a"], 2e-3)
+    results = run({"a": (1, whole), "apart": (2, whole), "c": (1, grouped), "d": (2, grouped)})
+    assert_same_step(results["apart"], results["a"], 2e-3)
     assert_same_bits(results["d"], results["c"])

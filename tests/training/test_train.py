@@ -117,3 +117,13 @@ def test_ranks_print_one_message_for_a_bad_config(here):
 def test_every_recipe_loads_with_the_pair_loss_on_unless_it_is_held_to_its_start(path):
     loss = load_config(path).loss
     assert (loss.dplda.weight > 0) != (loss.distillation.weight > 0)
+
+
+def test_a_run_passes_between_a_whole_and_a_divided_class_layer(here, monkeypatch):
+    monkeypatch.setattr("mpitrain.config.schema.MANY_CLASSES", 0)
+    settings = "batch.size=8", "batch.group=4", "optim.schedule_steps=3", "model.width=4", "data.dev=null"
+    expected = train(*settings, "train.steps=3", "run_dir=whole", "train.checkpoint_every=1").weights
+    rewind(here / "whole", 1, here / "run")
+    train(*settings, "train.steps=2", "parallel.strategy=sharded")
+    for name, found in train(*settings, "train.steps=3").weights.items():
+        np.testing.assert_allclose(found, expected[name], atol=1e-4, err_msg=name)

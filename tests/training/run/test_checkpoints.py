@@ -10,6 +10,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from mpitrain.errors import Failure, InputError
+from mpitrain.optim.parameters import Pieces
 from mpitrain.training.run.checkpoints import Checkpoint, Checkpoints
 
 
@@ -186,3 +187,11 @@ def test_death_at_any_file_operation_leaves_the_old_or_the_new(tmp_path, monkeyp
         store.save(at(step, salt=2))
         assert os.listdir(store.folder) == [str(step)]
     assert outcomes == {0, 1} and "damaged" not in caplog.text
+
+
+def test_an_array_in_pieces_is_stored_whole_and_unwanted_arrays_stay_on_disk(tmp_path):
+    whole, store = np.arange(12, dtype="f").reshape(4, 3), Checkpoints(tmp_path, keep=1)
+    arrays = {"a": Pieces(whole.shape, iter([whole[:1], whole[1:]])), "b": whole.T, "none": np.zeros((0, 2))}
+    store.save(Checkpoint(1, arrays, {}))
+    assert_same(store.load(1), Checkpoint(1, arrays | {"a": whole}, {}))
+    assert list(store.load(1, lambda name: name == "b").arrays) == ["b"]

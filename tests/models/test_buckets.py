@@ -1,0 +1,35 @@
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from mpitrain.config.schema import ModelConfig
+from mpitrain.models.forward import TrainingPass
+from mpitrain.models.network import Network
+
+
+@pytest.mark.parametrize("frozen", [(), ("frames",)])
+def test_buckets_leave_during_the_pass_the_last_first_and_make_up_the_gradient(frozen):
+    network, events, parts = Network(ModelConfig(width=32), 8), [], {}
+    vector = tf.constant(network.layout.pack(network.initial_weights(0)))
+    features = np.random.default_rng(0).normal(size=(4, 20, 8)).astype("f")
+
+    def sum_over_ranks(values):
+        events.append("sum")
+        return values
+
+    def receive(number, part):
+        events.append(number)
+        parts[number] = part
+
+    def gradient(**options):
+        run = TrainingPass(network, lambda x: x[0], frozen=frozen, sum_over_ranks=sum_over_ranks, **options)
+        embeddings, backward = run.forward(vector, [features])
+        events.clear()
+        return backward(tf.sin(embeddings))
+
+    expected = gradient()
+    gradient(receive=receive)
+    assert list(parts) == sorted(parts, reverse=True) and len(parts) > 3
+    np.testing.assert_array_equal(np.concatenate([parts[number] for number in sorted(parts)]), expected)
+    if not frozen:
+        assert all(events[at + 1] == "sum" for at, event in enumerate(events[:-1]) if event != "sum")
