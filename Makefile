@@ -41,12 +41,15 @@ test-all: test
 
 # DATA is a data directory with audio. Without it, synthetic voices stand in.
 # BASELINE is a checkout of another version, to compare with. ROUNDS=1 takes less than half the time.
+# The slowed link needs a BASELINE, and root for its network namespaces.
 ROUNDS ?= 3
 bench: install .venv-peer/installed
 	"$(BIN)/python" scripts/bench/step.py --rounds $(ROUNDS) $(if $(DATA),"$(DATA)") $(if $(BASELINE),--baseline "$(BASELINE)")
 	"$(BIN)/python" scripts/bench/loading.py --rounds $(ROUNDS) $(if $(DATA),"$(DATA)")
 	$(if $(BASELINE),"$(BIN)/python" scripts/bench/loading.py --rounds $(ROUNDS) $(if $(DATA),"$(DATA)") --baseline "$(BASELINE)")
 	"$(BIN)/python" scripts/bench/sizes.py
+	"$(BIN)/python" scripts/project_scaling.py --gpu --gbit 100
+	$(if $(BASELINE),$(if $(filter 0,$(shell id -u)),"$(BIN)/python" scripts/bench/link.py "$(BASELINE)"))
 	"$(BIN)/python" scripts/bench/index.py
 	"$(BIN)/python" scripts/bench/cache.py
 	"$(BIN)/python" scripts/bench/drawing.py

@@ -1,6 +1,7 @@
 """Project a run's step to more ranks, for `root` and `sharded`, with the same segments on each rank.
 
     python scripts/project_scaling.py RUN --gbit 100 --latency-us 2
+    python scripts/project_scaling.py --gpu --gbit 100
 
 The figures are projections, not measurements. docs/timing.md gives the model and what it leaves out.
 Run this on the kind of machine that trained RUN: it times the run's loss on larger batches.
@@ -12,14 +13,14 @@ import math
 import sys
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 from scipy.optimize import nnls
 
 from mpitrain.config.load import load_config
-from mpitrain.config.schema import LossConfig
+from mpitrain.config.schema import MANY_CLASSES, Config, LossConfig
 from mpitrain.device.runtime import start_tensorflow
 from mpitrain.errors import InputError
 from mpitrain.job.comm import Comm
@@ -29,8 +30,12 @@ from mpitrain.timing.file import load_timing
 from mpitrain.timing.record import Timing
 
 FACTS = ("strategy", "batch_size", "parameters", "network_parameters", "embedding_dim", "classes", "threads")
-LOSS_SHAPES = ((32, 64), (32, 2048), (32, 8192), (512, 512), (1024, 1024), (2048, 2048))
+LOSS_SHAPES = ((32, 64), (32, 2048), (32, 16384), (512, 512), (1024, 1024), (2048, 2048))
 """(rows, batch size) at which the loss is timed."""
+SHORT_EXCHANGES = {"root": 10, "sharded": 20}
+"""Barriers, sums and broadcasts of a few values in a step."""
+BUCKETS, EXPOSED = 6, 0.25
+"""The gradient's messages, and the share of them that leaves too late for the backward pass to hide it."""
 
 LossSeconds = Callable[[float, float], float]
 """The time for the loss of some rows of a batch."""
@@ -55,12 +60,25 @@ class Step:
     update: float
     """Of all parameters."""
     add: float
-    """To take in one other rank's network gradient."""
+    """To take in one other rank's gradient."""
     norm_sums: float
     loss: LossSeconds
     dim: int
     network: int
     heads: int
+    backward: float = 0.0
+    """The part of `own_work` during which gradients can travel. 0 with the xla kernels."""
+    least_loss: float = 0.0
+    """What `sharded`'s several programs for the loss take, however small the batch."""
+    code: int = 0
+    """What the pair loss needs of a row."""
+    needs_embeddings: bool = False
+    """Whether a loss reads the embeddings of the whole batch."""
+    classes: int = 0
+    """Of a class layer that may be divided."""
+    class_layer: int = 0
+    copy: float = 0.0
+    """For a float between the host and the device."""
 
 
 def measured_step(timing: Timing, loss_growth: LossSeconds) -> Step:
@@ -68,34 +86,90 @@ def measured_step(timing: Timing, loss_growth: LossSeconds) -> Step:
     batch, is_root = facts["batch_size"], facts["strategy"] == "root"
     # Under `root`, rank 0 takes in a gradient at each level of the tree; under `sharded`, parts of all.
     gradients = math.floor(math.log2(ranks)) if is_root else (ranks - 1) / ranks
-    base = first.mean("loss").work - loss_growth(batch if is_root else batch / ranks, batch)
+    stages = ["loss"] if is_root else ["gather", "loss", "scatter"]
+    base = first.mean(*stages).work - loss_growth(batch if is_root else batch / ranks, batch)
+    updates = [rank.mean("update").work for rank in timing.ranks]
+    overlapped = facts.get("device") != "gpu" and len({rank.host for rank in timing.ranks}) > 1
     return Step(
         rows=batch / ranks,
         own_work=timing.ranks[timing.slowest].own_work + first.mean("sync").work,
-        update=sum(rank.mean("update").work for rank in timing.ranks),
+        update=max(updates) if overlapped else sum(updates),
         add=first.mean("reduce").work / gradients,
         norm_sums=first.stages["norm_sync"].calls / first.steps if "norm_sync" in first.stages else 0,
         loss=lambda rows, size: max(base, 0.0) + loss_growth(rows, size),
         dim=facts["embedding_dim"],
         network=facts["network_parameters"],
         heads=facts["parameters"] - facts["network_parameters"],
+        backward=0.0 if facts.get("device") == "gpu" else timing.ranks[timing.slowest].mean("backward").work,
+    )
+
+
+def with_config(step: Step, config: Config, classes: int) -> Step:
+    loss, divides = config.loss, config.loss.multiclass.weight and config.sampling.kind != "importance"
+    return replace(
+        step,
+        backward=0.0 if config.train.kernels == "xla" else step.backward,
+        code=loss.dplda.dim + 1 if loss.dplda.weight else 0,
+        needs_embeddings=bool(loss.own.weight),
+        classes=classes if divides else 0,
+        class_layer=classes * loss.multiclass.subcentres * step.dim,
+    )
+
+
+def gpu_step() -> Step:
+    """Assumed throughout: ResNet34 on VoxCeleb2 with speed perturbation, in groups, with the xla kernels."""
+    classes, dim, code, network = 17_982, 256, 151, 6_634_336
+    flops, host_floats, heads = 1e13, 2.5e9, classes * dim + (dim + 2 * code) * code
+    return Step(
+        rows=128,
+        own_work=0.1,
+        update=0.0,
+        add=(network + heads) / host_floats,
+        norm_sums=0,
+        # Products for the pairs and the classes, 100 more operations a pair, and the host's count of targets.
+        loss=lambda rows, batch: rows * (batch * (4 * code + 100) + 6 * classes * dim) / flops + 2e-8 * batch,
+        dim=dim,
+        network=network,
+        heads=heads,
+        least_loss=0.004,
+        code=code,
+        classes=classes,
+        class_layer=classes * dim,
+        copy=1 / host_floats,
     )
 
 
 def project(step: Step, strategy: str, ranks: int, link: Link) -> dict[str, float]:
-    """Seconds on the step's critical path, by what they are spent on."""
+    """Seconds on the step's critical path, by what they are spent on. Each rank has a host of its own."""
     levels, others, batch = math.ceil(math.log2(ranks)), ranks - 1, step.rows * ranks
-    # Both strategies move each rank's embeddings one way and their gradients back, and begin each of
-    # about ten exchanges with a barrier.
-    transfer = 2 * others * link.send(step.rows * step.dim) + (step.norm_sums + 10) * levels * link.latency
-    if strategy == "root":
+    is_root, moved, share = strategy == "root", step.network, 1.0
+    divided = not is_root and step.classes >= MANY_CLASSES and step.classes > batch
+
+    def with_all(floats: float, messages: int = 1) -> float:
+        """To get a part from every other rank, or to give each one."""
+        return others * (link.send(floats) + (messages - 1) * link.latency + floats * step.copy)
+
+    transfer = (step.norm_sums + SHORT_EXCHANGES[strategy]) * levels * link.latency
+    if is_root or divided or step.needs_embeddings:
+        transfer += 2 * with_all(step.rows * step.dim)
+    if is_root:
         loss, update = step.loss(batch, batch), step.update
-        transfer += levels * (link.send(step.network) + step.add)
-        transfer += 2 * others * link.send(step.network / ranks)
     else:
-        loss, update = step.loss(step.rows, batch), step.update / ranks
-        parts = link.send(step.network / ranks) + link.send(step.heads / ranks)
-        transfer += 2 * others * parts + step.add * others / ranks
+        loss = step.loss(step.rows, batch) + max(step.least_loss - step.loss(0, 0), 0.0)
+        transfer += with_all(step.rows * step.code) if step.code else 0.0
+        moved += step.heads - step.class_layer * divided
+        share = moved / (step.network + step.heads)
+        # With an overlap, every rank updates all but a divided class layer.
+        update = step.update * (share + (1 - share) / ranks if step.backward else 1 / ranks)
+    adding = step.add * share * others / ranks
+    if step.backward:
+        summing = 2 * with_all(moved / ranks, BUCKETS)
+        transfer += adding + max(EXPOSED * summing, summing - (1 - EXPOSED) * step.backward)
+    elif is_root:
+        transfer += levels * (link.send(moved) + step.add) + 2 * with_all(moved / ranks)
+    else:
+        # The network and the heads each send their gradient, its squares and their values.
+        transfer += adding + 2 * with_all(moved / ranks, 3)
     return {"network": step.own_work, "loss": loss, "update": update, "transfer": transfer}
 
 
@@ -107,21 +181,28 @@ def fit_growth(shapes: Sequence[tuple[int, int]], seconds: Sequence[float]) -> L
 
 
 def time_loss(config: LossConfig, dim: int, classes: int, shapes: Sequence[tuple[int, int]]) -> list[float]:
+    import tensorflow as tf
+
     from mpitrain.data.plan import Plan
     from mpitrain.heads.objective import Objective, make_heads
+    from mpitrain.strategies.loss import DividedLoss
 
     heads = make_heads(config, dim, [str(number) for number in range(classes)])
     random = np.random.default_rng(0)
-    weights = random.normal(0, 0.05, Objective(heads).layout.size).astype(np.float32)
+    weights = tf.constant(random.normal(0, 0.05, Objective(heads).layout.size), tf.float32)
     seconds = []
     for rows, batch in shapes:
         numbers, ones = np.arange(batch, dtype=np.int32), np.ones(batch, np.float32)
         plan = Plan(1, 1, numbers, numbers, numbers // 2 % classes, numbers, ones, ones)
-        embeddings = random.normal(size=(batch, dim)).astype(np.float32)
-        objective, tries = Objective(heads), []
-        for _ in range(4):
+        embeddings = tf.constant(random.normal(size=(batch, dim)), tf.float32)
+        whole, own = (DividedLoss(Objective(heads), Comm(), [range(count)]) for count in (batch, rows))
+        others, own_embeddings, tries = whole.gather(weights, embeddings, plan), embeddings[:rows], []
+        for _ in range(6):
             wall, cpu = time.perf_counter(), time.process_time()
-            objective.gradients(weights, embeddings, plan, range(rows), config.multiclass.margin)
+            gathered = own.gather(weights, own_embeddings, plan)
+            complete = gathered._replace(codes=others.codes, embeddings=others.embeddings)
+            shares = own.compute(weights, complete, config.multiclass.margin)
+            own.scatter(gathered._replace(embeddings=None), shares)
             # The CPU time is the smaller one only if other work took the core away.
             tries += [time.perf_counter() - wall, time.process_time() - cpu]
         seconds.append(min(tries))
@@ -142,27 +223,33 @@ def table(step: Step, counts: Sequence[int], link: Link) -> list[dict]:
     return rows
 
 
+def step_of(run_dir: Path) -> tuple[Step, str]:
+    """Also says what was measured."""
+    timing, config = load_timing(run_dir), load_config(run_dir / "config.yaml")
+    facts, first, ranks = timing.facts, timing.ranks[0], len(timing.ranks)
+    if ranks < 2 or not first.steps or facts.get("strategy") not in ("root", "sharded"):
+        raise InputError(f"{run_dir}: give a run past its warm-up, by root or sharded on 2 ranks or more.")
+    if missing := [name for name in FACTS if name not in facts]:
+        raise InputError(f"{run_dir}: timing.json lacks {missing[0]}. Train some more steps.")
+    start_tensorflow(Comm(), facts["threads"])
+    seconds = time_loss(config.loss, facts["embedding_dim"], facts["classes"], LOSS_SHAPES)
+    growth = fit_growth(LOSS_SHAPES, seconds)
+    step = replace(measured_step(timing, growth), least_loss=seconds[0] - growth(*LOSS_SHAPES[0]))
+    source = f"Measured: {first.mean('step').wall * 1000:.0f} ms by {facts['strategy']} on {ranks} ranks."
+    return with_config(step, config, facts["classes"]), source
+
+
 def run(args: argparse.Namespace) -> None:
     if not (args.gbit > 0 and args.latency_us >= 0 and min(args.ranks) > 0):
         raise InputError("--gbit and --ranks must be above 0, and --latency-us at least 0.")
-    timing, config = load_timing(args.run_dir), load_config(args.run_dir / "config.yaml")
-    facts, first, ranks = timing.facts, timing.ranks[0], len(timing.ranks)
-    if ranks < 2 or not first.steps or facts.get("strategy") not in ("root", "sharded"):
-        raise InputError(
-            f"{args.run_dir}: give a run past its warm-up, by root or sharded on 2 ranks or more."
-        )
-    if missing := [name for name in FACTS if name not in facts]:
-        raise InputError(f"{args.run_dir}: timing.json lacks {missing[0]}. Train some more steps.")
-    start_tensorflow(Comm(), facts["threads"])
-    seconds = time_loss(config.loss, facts["embedding_dim"], facts["classes"], LOSS_SHAPES)
-    step = measured_step(timing, fit_growth(LOSS_SHAPES, seconds))
+    step, source = (gpu_step(), "Assumed: a GPU's step of 100 ms.") if args.gpu else step_of(args.run_dir)
     rows = table(step, args.ranks, Link(args.latency_us / 1e6, args.gbit * 1e9 / 8))
     if args.json:
         print(json.dumps({"projected": rows}))
         return
     print(
         f"PROJECTED milliseconds per step, for {args.gbit:g} Gbit/s and {args.latency_us:g} us per rank.\n"
-        f"Measured: {first.mean('step').wall * 1000:.0f} ms by {facts['strategy']} on {ranks} ranks.\n"
+        f"{source}\n"
     )
     times = ("network", "loss", "update", "transfer", "step")
     lines = [["strategy", "ranks", "batch", *times, "efficiency"]]
@@ -176,7 +263,9 @@ def run(args: argparse.Namespace) -> None:
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("run_dir", metavar="RUN", type=Path)
+    source = parser.add_mutually_exclusive_group(required=True)
+    source.add_argument("run_dir", nargs="?", metavar="RUN", type=Path)
+    source.add_argument("--gpu", action="store_true", help="an assumed step of ResNet34 on a GPU")
     parser.add_argument("--gbit", type=float, required=True, help="a host's link speed, over its ranks")
     parser.add_argument("--latency-us", type=float, default=5.0, help="one way; default: 5")
     parser.add_argument("--ranks", type=int, nargs="+", default=[8, 16, 32, 64, 128, 256, 512])

@@ -6,6 +6,7 @@
 #   scripts/two_hosts.sh --cut-when run/checkpoints/20 mpitrain train config.yaml parallel.timeout=20
 #
 # --cut-when PATH  drop every packet between the hosts once PATH exists
+# RATE             slow the link to this in each direction, as tc writes it: 500mbit (default: no limit)
 # MPIRUN           the launcher, MPICH's or Open MPI's (default: mpirun)
 set -euo pipefail
 
@@ -41,6 +42,7 @@ while read -r address host; do
     ip -n "$name-$host" address add "$address/24" dev wire
     ip -n "$name-$host" link set wire up
     ip -n "$name-$host" link set lo up
+    [[ -z ${RATE:-} ]] || tc -n "$name-$host" qdisc add dev wire root tbf rate "$RATE" burst 256kb latency 100ms
 done < <(tail -n 2 "$scratch/hosts")
 for host in alpha beta; do
     until [[ $(ip -n "$name-$host" link show wire) == *"state UP"* ]]; do sleep 0.1; done

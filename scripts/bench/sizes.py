@@ -19,12 +19,12 @@ from step import head, row
 from mpitrain.kaldi.archive import ArchiveWriter
 
 
-def write_speakers(folder: Path, speakers: int) -> None:
-    """Two short utterances each. The entries share a small archive."""
+def write_speakers(folder: Path, speakers: int, frames: int = 20) -> None:
+    """Two utterances each. The entries share a small archive."""
     folder.mkdir()
     random = np.random.default_rng(0)
     with ArchiveWriter(folder / "feats.ark") as writer:
-        places = [writer.write(f"m{n}", random.normal(size=(20, 80))) for n in range(1009)]
+        places = [writer.write(f"m{n}", random.normal(size=(frames, 80))) for n in range(1009)]
     names = [f"s{n // 2:06}-{n % 2}" for n in range(2 * speakers)]
     (folder / "utt2spk").write_text("".join(f"{name} {name[:-2]}\n" for name in names))
     (folder / "feats.scp").write_text("".join(f"{x} {places[n % 1009]}\n" for n, x in enumerate(names)))

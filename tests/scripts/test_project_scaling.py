@@ -30,9 +30,20 @@ def test_eight_ranks_against_figures_worked_out_by_hand():
     assert project(STEP, "root", 8, link) == approx(
         {"network": 1.0, "loss": 0.64, "update": 0.08, "transfer": 0.014 + 3.024 + 1.75}
     )
-    assert project(STEP, "sharded", 8, link) == approx(
+    assert project(replace(STEP, needs_embeddings=True), "sharded", 8, link) == approx(
         {"network": 1.0, "loss": 0.08, "update": 0.01, "transfer": 0.014 + 2.1 + 0.007}
     )
+
+
+def test_codes_a_divided_class_layer_and_the_overlap_against_figures_worked_out_by_hand():
+    def transfer(**changes):
+        return project(replace(STEP, **changes), "sharded", 8, Link(0.0, 4e6))["transfer"]
+
+    assert transfer(code=10) == approx(0.0007 + 2.1 + 0.007)
+    assert transfer(classes=2000, class_layer=200_000) == approx(0.014 + 1.75 + 0.007 / 1.2)
+    assert transfer(classes=1000, class_layer=100_000) == transfer(), "so few classes stay whole"
+    assert transfer(backward=0.8) == approx(2.1 - 0.6 + 0.007)
+    assert transfer(backward=100) == approx(2.1 / 4 + 0.007)
 
 
 def test_each_batch_norm_sum_costs_a_latency_a_level_and_one_rank_moves_nothing():
@@ -52,6 +63,7 @@ def test_on_the_measured_ranks_the_projection_gives_the_measured_step_back():
     step = measured_step(
         Timing.of(two_ranks(), ["a", "a"], FACTS | SIZES), lambda rows, batch: 1e-6 * rows * batch
     )
+    step = replace(step, backward=0.0)
     # Of the 0.4 s, 0.007 s are gather, scatter and broadcast, which a link without limits makes free.
     assert sum(project(step, "root", 2, Link(0.0, float("inf"))).values()) == approx(0.393)
 
