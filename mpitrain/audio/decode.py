@@ -176,11 +176,11 @@ def read_span(source: AudioSource, rate: int, channel: int, start: int, stop: in
 
 
 def stated_seconds(source: AudioSource) -> float:
-    """The duration by the segment's times or the file's header. 0 if the header leaves it open."""
-    if source.end is not None:
-        return source.end - source.start
-    with _decoding(source) as (decoder, _):
-        return max(decoder.frames / decoder.samplerate - source.start, 0) if decoder.frames < 2**62 else 0
+    """The duration by the segment's times or the file's header. 0 if that is left open, or is absurd."""
+    if (end := source.end) is None:
+        with _decoding(source) as (decoder, _):
+            end = decoder.frames / decoder.samplerate
+    return end - source.start if 0 < end - source.start <= MAX_HOURS * 3600 else 0
 
 
 def measure_audio(source: AudioSource | StrPath) -> AudioInfo:

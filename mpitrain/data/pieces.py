@@ -37,9 +37,8 @@ SAMPLED, SAMPLING_SECONDS, COMMANDS_PER_SAMPLE = 1000, 3.0, 50
 
 
 def _folder(root: Path, product: Product, recordings: Recordings) -> Path:
-    return folder_for(
-        root, product.kind, [recordings.digest, product.rate, product.channel, product.settings]
-    )
+    key = [recordings.digest, product.rate, product.channel, product.settings]
+    return folder_for(root, product.kind, key)
 
 
 def _recovered(retry: list[Any]) -> bool:

@@ -84,9 +84,8 @@ def least_memory(config: Config, network: Network, rows: int, ranks: int) -> dic
         at_once = min(at_once * (ranks - config.sampling.scorers), batch.size)
     activations = 0
     if "frames" not in frozen and not config.model.is_custom and at_once * frames >= FEW_FRAMES:
-        half = config.train.precision == "bfloat16" or (
-            config.train.precision == "auto" and has_fast_bfloat16()
-        )
+        precision = config.train.precision
+        half = has_fast_bfloat16() if precision == "auto" else precision == "bfloat16"
         activations = at_once * kept_values(network, frames) * (2 if half else 4)
     per_frame = 8 if config.data.residency == "device" else 4 * network.bins
     if config.augment.needs_audio:  # A row may travel as 16-bit samples, and at speed 0.5 as half of them.
@@ -95,17 +94,16 @@ def least_memory(config: Config, network: Network, rows: int, ranks: int) -> dic
     moments = 0 if asynchronous else len(RULES[config.optim.name].moment_names)
     slots = network.layout.slots
     learnt = sum(slot.size for slot in slots if slot.kind == "trained" and slot.group not in frozen)
+    weights = ranks * network.layout.size + moments * learnt
+    class_weights = rows * network.dim * (1 if "multiclass" in frozen else 1 + moments)
     has_pair_weights = config.sampling.kind == "importance" and config.loss.dplda.weight > 0
     group = "Lower batch.group" if batch.group else "Set batch.group, such as to 32,"
     return {
         f"the network's activations. {group} or lower batch.frames": activations,
         "the batch's features. Lower batch.size or batch.frames": batch.size * frames * per_frame,
         "importance sampling's pair weights. Lower batch.size": 4 * batch.size**2 * has_pair_weights,
-        "the network's weights. Lower model.width or model.dim": 4
-        * (ranks * network.layout.size + moments * learnt),
-        "the class layer. Lower model.dim or loss.multiclass.subcentres": (
-            4 * rows * network.dim * (1 if "multiclass" in frozen else 1 + moments)
-        ),
+        "the network's weights. Lower model.width or model.dim": 4 * weights,
+        "the class layer. Lower model.dim or loss.multiclass.subcentres": 4 * class_weights,
     }
 
 

@@ -53,9 +53,8 @@ def check_inputs(config: Config, init: StoredModel | None, ranks: int, capacity:
     data, dplda = config.data, config.loss.dplda
     network = None
     # A user's network needs the true number of bins, and stored features tell it only once they are opened.
-    if init or not (
-        config.model.is_custom and all(Path(path, "feats.scp").exists() for path in data.train_dirs)
-    ):
+    stored = all(Path(path, "feats.scp").exists() for path in data.train_dirs)
+    if init or not (config.model.is_custom and stored):
         network = Network(config.model, (init.frontend if init else FrontEnd(config.features)).dim)
         require_frames(config.batch, network.context)
         if init:

@@ -118,3 +118,10 @@ def test_the_size_is_stated_and_checked_before_any_work(tmp_path, decoded, caplo
     stated = re.search(r"about (\S+) MiB of features, then (\S+) MiB of audio", caplog.text).groups()
     found = [size_of(next((tmp_path / "cache").glob(kind))) / 2**20 for kind in ("features-*", "audio-*")]
     assert list(map(float, stated)) == pytest.approx(found, abs=0.1)
+
+
+def test_a_segment_with_an_absurd_end_is_skipped_and_takes_no_room(tmp_path):
+    sets.recorded(tmp_path, {"a": np.zeros(16000)})
+    sets.table(tmp_path / "segments", {"s-0": "a 0 1", "s-1": "a 0 1e12"})
+    sets.table(tmp_path / "utt2spk", {"s-0": "s", "s-1": "s"})
+    assert sets.corpus(tmp_path).frames.tolist() == [98, 0]
