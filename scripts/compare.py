@@ -1,41 +1,80 @@
-"""Train variants of a config over several seeds, and print each one's EER by cosine and by DPLDA.
+"""Train variants of a config over several seeds, and compare each one's errors with the first's.
 
-    scripts/compare.py configs/small-corpus.yaml data/test work --variant "no margin" loss.multiclass.margin=0
+    scripts/compare.py configs/small-corpus.yaml data/test work --calibrate data/tune \\
+        --variant PyTorch pytorch scripts/baseline.yaml \\
+        --variant recipe --variant "no margin" loss.multiclass.margin=0
 
-Runs are kept in WORK, so the same command goes on where it stopped.
+A variant is a name, then any of: the word `pytorch`, to train the baseline on the config's batches at its
+optim.lr; another config; KEY=VALUE settings. Runs are kept in WORK, so the same command goes on where it
+stopped. A difference is of the means over the seeds. Its 95% interval resamples the speakers, not the seeds.
 """
 
 import argparse
 import json
 import re
-import statistics
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
+import numpy as np
+from baseline import train_baseline
 from child import mpitrain
 
-METHODS = "cosine", "dplda"
+from mpitrain.config.load import load_config
+from mpitrain.inference.folder import read_model
+from mpitrain.scoring.calibration import train_calibration
+from mpitrain.scoring.embeddings import read_embeddings
+from mpitrain.scoring.evaluation import compare, evaluate
+from mpitrain.scoring.metrics import Cost
+from mpitrain.scoring.speakers import trial_speakers
+from mpitrain.scoring.system import System, choose_method
+from mpitrain.scoring.trials import read_trials
+
+COSTS, CALIBRATION_PRIOR = [Cost(0.01)], 0.1
+METHODS = {"cosine": "cosine", "dplda": "DPLDA"}
 
 
-def error_rates(args: argparse.Namespace, run: Path, settings: list[str]) -> dict[str, float]:
-    result = run / "eer.json"
-    request = [args.config.read_text(), str(args.test), *settings]
-    if result.exists() and (stored := json.loads(result.read_text()))["request"] == request:
-        return dict(stored["eer"])
-    mpitrain("train", args.config, f"run_dir={run}", *settings, ranks=args.ranks)
-    mpitrain("extract", run, args.test, run / "test", ranks=args.ranks)
-    has_head = json.loads((run / "model/model.json").read_text())["loss"]["dplda"]["weight"]
-    rates, trials = {}, args.test / "trials"
-    for method in METHODS if has_head else METHODS[:1]:
-        scores = run / f"{method}.scores"
-        mpitrain("score", run / "test/xvector.scp", trials, scores, "--model", run, "--method", method)
-        rates[method] = json.loads(mpitrain("metrics", scores, trials, "--json"))["eer"]
-    result.write_text(json.dumps({"request": request, "eer": rates}))
-    return rates
+def scores_of(args: argparse.Namespace, run: Path, words: list[str]) -> Iterator[tuple[str, np.ndarray]]:
+    """For each method, on the test trials."""
+    settings = [*(word for word in words if "=" in word), f"run_dir={run}"]
+    path = next((Path(word) for word in words if "=" not in word and word != "pytorch"), args.config)
+    config, folders = load_config(path, settings), [args.test, *filter(None, [args.calibrate])]
+    record, files = run / "request.json", [run / f"embeddings-{n}.npz" for n in range(len(folders))]
+    request = [config.model_dump(mode="json", exclude_unset=True), "pytorch" in words, *map(str, folders)]
+    if not record.exists() or json.loads(record.read_text()) != request:
+        if "pytorch" in words:
+            found = train_baseline(config, folders)
+            run.mkdir(parents=True, exist_ok=True)
+        else:
+            mpitrain("train", path, *settings, ranks=args.ranks)
+            for number, folder in enumerate(folders):
+                mpitrain("extract", run, folder, run / f"extracted-{number}", ranks=args.ranks)
+            found = [read_embeddings(run / f"extracted-{n}/xvector.scp") for n in range(len(folders))]
+        for file, embeddings in zip(files, found, strict=True):
+            np.savez(file, ids=embeddings.ids, embeddings=embeddings.vectors)
+        record.write_text(json.dumps(request))
+    weights = None if "pytorch" in words else read_model(run).weights
+    trials = [read_trials(folder / "trials") for folder in folders]
+    for method in METHODS if weights and "dplda.P" in weights else ["cosine"]:
+        system = System(choose_method(method, weights, method, None))
+        scores, *others = map(system.score, trials, map(read_embeddings, files))
+        if others:
+            calibration = train_calibration(others[0][:, None], trials[1].targets(), CALIBRATION_PRIOR)
+            scores = calibration(scores[:, None])
+        yield METHODS[method], scores
 
 
-def cell(rates: list[float]) -> str:
-    each = ", ".join(f"{100 * rate:.1f}" for rate in rates)
-    return f"{100 * statistics.mean(rates):.2f} ({each})" if rates else ""
+def cells(runs: list[dict[str, Any]], difference: dict[str, Any] | None, keys: list[str]) -> Iterator[str]:
+    for key in keys:
+        scale, digits = (100, 1) if key == "eer" else (1, 3)
+        values = [scale * run[key] for run in runs]
+        each = f" ({', '.join(f'{value:.1f}' for value in values)})" * (key == "eer" and len(runs) > 1)
+        yield f"{np.mean(values):.{digits}f}{each}"
+        if difference and difference["intervals"]:
+            bounds = (f"{scale * x:+.{digits}f}" for x in (difference[key], *difference["intervals"][key]))
+            yield "{} ({} to {})".format(*bounds)
+        else:
+            yield ""
 
 
 def main() -> None:
@@ -43,20 +82,31 @@ def main() -> None:
     parser.add_argument("config", type=Path, metavar="CONFIG")
     parser.add_argument("test", type=Path, metavar="DATA", help="a data directory with trials")
     parser.add_argument("work", type=Path, metavar="WORK")
-    parser.add_argument("--variant", nargs="+", action="append", metavar=("NAME", "KEY=VALUE"))
+    parser.add_argument("--calibrate", type=Path, metavar="DATA", help="other speakers' trials; adds Cllr")
+    parser.add_argument("--variant", nargs="+", action="append", metavar=("NAME", "WORD"))
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="for every variant")
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--ranks", type=int, default=1)
     args = parser.parse_args()
-    print("| EER in percent: mean (each seed) | Cosine | DPLDA |\n|---|---|---|")
-    for name, *settings in args.variant or [[args.config.stem]]:
+    trials = read_trials(args.test / "trials")
+    targets, speakers, first = trials.targets(), trial_speakers(trials, None, args.test), None
+    columns = {"eer": "EER, % (each seed)", "min_dcf": "minDCF"} | (
+        {"cllr": "Cllr"} if args.calibrate else {}
+    )
+    print("| Variant | Scored by |", *(f"{title} | Difference |" for title in columns.values()))
+    print("|---|---|" + "--:|" * 2 * len(columns))
+    for name, *words in args.variant or [[args.config.stem]]:
         folder = re.sub(r"[^\w.]+", "-", name)
-        found = [
-            error_rates(args, args.work / f"{folder}-{seed}", [*args.set, *settings, f"seed={seed}"])
+        runs = [
+            dict(scores_of(args, args.work / f"{folder}-{seed}", [*args.set, *words, f"seed={seed}"]))
             for seed in args.seeds
         ]
-        cells = [cell([rates[method] for rates in found if method in rates]) for method in METHODS]
-        print(f"| {name} | {' | '.join(cells)} |", flush=True)
+        for method in runs[0]:
+            scores = np.array([run[method] for run in runs])
+            difference = None if first is None else compare([scores], first, targets, COSTS, speakers)[0]
+            first = scores if first is None else first
+            found = cells([evaluate(row, targets, COSTS) for row in scores], difference, list(columns))
+            print(f"| {name} | {method} | {' | '.join(found)} |", flush=True)
 
 
 if __name__ == "__main__":

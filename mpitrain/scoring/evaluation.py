@@ -94,15 +94,23 @@ def compare(
     speakers: np.ndarray | None,
     level: float = LEVEL,
 ) -> list[dict[str, Any]]:
-    """Each system's metrics less the baseline's, with paired intervals."""
-    measures = [_Measure(scores, targets, costs, speakers) for scores in (*systems, baseline)]
-    results = [
-        _named((own.plain - measures[-1].plain).tolist(), costs) | {"intervals": None}
-        for own in measures[:-1]
-    ]
+    """Each system's metrics less the baseline's, with paired intervals.
+
+    Scores of [runs, trials] stand for the mean of the runs' metrics.
+    """
+    runs = [np.atleast_2d(scores) for scores in (*systems, baseline)]
+    measures = [_Measure(scores, targets, costs, speakers) for own in runs for scores in own]
+    ends = np.cumsum([len(own) for own in runs[:-1]])
+
+    def differences(metrics: np.ndarray) -> list[np.ndarray]:
+        *others, last = (own.mean(axis=-2) for own in np.split(metrics, ends, axis=-2))
+        return [own - last for own in others]
+
+    plain = differences(np.array([measure.plain for measure in measures]))
+    results = [_named(own.tolist(), costs) | {"intervals": None} for own in plain]
     if speakers is not None and (draws := _bootstrap(measures, speakers)) is not None:
-        for number, result in enumerate(results):
-            result["intervals"] = _intervals(draws[:, number] - draws[:, -1], costs, speakers, level)
+        for result, own in zip(results, differences(draws), strict=True):
+            result["intervals"] = _intervals(own, costs, speakers, level)
     return results
 
 

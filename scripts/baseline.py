@@ -1,0 +1,53 @@
+"""The accuracy baseline: `bench/peer/train.py`, fed with the batches of an mpitrain config."""
+
+import pickle
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from mpitrain.config.schema import Config
+from mpitrain.data.corpus import open_corpus
+from mpitrain.data.plan import Planner
+from mpitrain.device.runtime import default_threads, has_fast_bfloat16, start_tensorflow
+from mpitrain.job.comm import Comm
+from mpitrain.scoring.embeddings import Embeddings
+
+HERE = Path(__file__).parent
+PEER_PYTHON = HERE.parent / ".venv-peer/bin/python"
+MEAN_UTTERANCES, MEAN_FRAMES, CONTEXT = 512, 300, 15
+
+
+def train_baseline(config: Config, folders: Sequence[Path]) -> list[Embeddings]:
+    """Each folder's embeddings. As in WeSpeaker, the mean of the training set's is subtracted."""
+    if not PEER_PYTHON.exists():
+        sys.exit("The baseline needs PyTorch. Run `make .venv-peer/installed`.")
+    comm = Comm()
+    start_tensorflow(comm, 1)
+    from mpitrain.data.loader import Loader
+
+    corpus = open_corpus(
+        config.data.train, config.data, comm, features=config.features, augment=config.augment
+    )
+    tests = [open_corpus(folder, config.data, comm, frontend=corpus.frontend) for folder in folders]
+    planner = Planner(corpus, config, CONTEXT)
+    loader, steps = Loader(corpus, planner, config, comm), config.train.steps
+    threads = config.parallel.threads or default_threads(comm)
+    precision = "bfloat16" if has_fast_bfloat16() else "float32"
+    options = len(planner.class_names), steps, config.seed, threads, config.optim.lr, precision
+    command = [str(word) for word in (PEER_PYTHON, HERE / "bench/peer/train.py", *options)]
+    sample = planner.usable[:: -(-len(planner.usable) // MEAN_UTTERANCES)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as peer:
+        for plan in map(planner.plan, range(1, steps + 1)):
+            features = loader.features(loader.load(plan, range(len(plan))).payload)
+            pickle.dump((features.numpy(), plan.labels), peer.stdin)
+        utterances = [test.features(i) for test in tests for i in range(len(test))]
+        utterances += [corpus.features(i, 0, MEAN_FRAMES) for i in sample]
+        rows = np.array(pickle.loads(peer.communicate(pickle.dumps(utterances))[0]))
+    *parts, train = np.split(rows, np.cumsum([len(test) for test in tests]))
+    return [
+        Embeddings(str(test.path), [test.id(i) for i in range(len(test))], part - train.mean(axis=0))
+        for test, part in zip(tests, parts, strict=True)
+    ]
