@@ -7,11 +7,14 @@ import numpy as np
 import tensorflow as tf
 from tensorflow import Tensor
 
+from mpitrain.device.memory import shared_room
 from mpitrain.job.comm import Comm
 from mpitrain.job.timers import Timers
 
 ALIGNMENT = 64
 """TensorFlow's kernels need an address that is a multiple of this."""
+SHARED_SHARE = 0.1
+"""Shared memory is granted when it is first written, so MPI and other jobs must not be able to use it up."""
 
 
 def on_gpu() -> bool:
@@ -20,7 +23,17 @@ def on_gpu() -> bool:
 
 def host_buffer(size: int) -> np.ndarray:
     """Float32 zeros that `to_device` can share."""
-    spare = np.zeros(size + ALIGNMENT // 4, np.float32)
+    return _aligned(np.zeros(size + ALIGNMENT // 4, np.float32), size)
+
+
+def shared_buffer(comm: Comm, size: int) -> np.ndarray | None:
+    """One `host_buffer` for all ranks, if they are on one machine that has ample room for it. Collective."""
+    if not 1 < comm.size == comm.local_size or 4 * size > SHARED_SHARE * shared_room(comm):
+        return None
+    return _aligned(comm.shared_array((size + ALIGNMENT // 4,), np.float32), size)
+
+
+def _aligned(spare: np.ndarray, size: int) -> np.ndarray:
     return spare[-spare.ctypes.data % ALIGNMENT // 4 :][:size]
 
 

@@ -21,6 +21,7 @@ class Root(Synchronous):
         self._no_loss = LossGradients(
             tf.zeros(len(task.objective.names)), tf.zeros([0, task.network.dim]), tf.zeros(0)
         )
+        self._reduce = self.blocks.tree.reducer(task.network.layout.size)
         updater: Updater = "all" if self.blocks.overlap else "root"
         return TrainedState(self.comm, layouts, task.config.optim, [updater, "root"])
 
@@ -45,8 +46,7 @@ class Root(Synchronous):
             partials = blocks.backward(batch, state.network.part.values, dembeddings)
         with stage("reduce"):
             # Sum, not mean: the loss is already normalised over the global batch.
-            size = self.task.network.layout.size
-            gradient = overlap.finish()[0] if overlap else blocks.tree.reduce(partials, size)
+            gradient = overlap.finish()[0] if overlap else self._reduce(partials)
         if is_root or overlap:
             with stage("update"):
                 outcome[:] = state.update(losses, [gradient, loss.heads], rate)

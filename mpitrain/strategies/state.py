@@ -8,7 +8,7 @@ import numpy as np
 from tensorflow import Tensor
 
 from mpitrain.config.schema import OptimConfig
-from mpitrain.device.transfer import DeviceComm, host_buffer, to_device, to_host
+from mpitrain.device.transfer import DeviceComm, host_buffer, shared_buffer, to_device, to_host
 from mpitrain.job.comm import Comm, even_ranges
 from mpitrain.optim.flat import ROW, FlatLayout, Vector
 from mpitrain.optim.parameters import Arrays, Weights
@@ -28,6 +28,8 @@ class Divided(NamedTuple):
     """How many of its elements each rank updates for the others, in rank order."""
     buffer: np.ndarray
     """Where its vector arrives on the host. Kept, because touching fresh pages costs more than a transfer."""
+    is_shared: bool
+    """Whether all ranks have the same buffer."""
 
 
 class TrainedState:
@@ -48,7 +50,9 @@ class TrainedState:
                 owned = even_ranges(len(rows), comm.size)
             part = Part(layout, config, rows if updater == "all" else owned[comm.rank])
             counts = [ROW * len(own) for own in owned]
-            self.parts.append(Divided(part, updater, counts, host_buffer(layout.size)))
+            shared = shared_buffer(comm, layout.size) if updater == "root" else None
+            buffer = host_buffer(layout.size) if shared is None else shared
+            self.parts.append(Divided(part, updater, counts, buffer, shared is not None))
         self.network, self.heads = self.parts
         updated = [each.part for each in self.parts]
         self._counts = [None if each.updater == "all" else each.counts for each in self.parts]
@@ -84,17 +88,21 @@ class TrainedState:
 
     def distribute(self, divided: Divided) -> None:
         """Give every rank the values that others have updated. Collective."""
-        comm, (part, updater, counts, buffer) = self._comm, divided
+        comm, (part, updater, counts, buffer, is_shared) = self._comm, divided
         if comm.size == 1 or updater == "all":
             return
         if updater == "shares":
             buffer[part.own] = to_host(part.own_values)
             comm.fill_in(buffer, counts)
-            part.values.assign(to_device(buffer))
+        elif is_shared:
+            comm.barrier()  # No rank reads the old values any more.
+            if comm.rank == 0:
+                buffer[:] = to_host(part.values)
+            comm.barrier()
         else:
             comm.broadcast(buffer if comm.rank else to_host(part.values))
-            if comm.rank:
-                part.values.assign(to_device(buffer))
+        if comm.rank or updater == "shares":
+            part.values.assign(to_device(buffer))
 
     def weights(self) -> Weights:
         tiles = self._classes.layout.unpack(to_host(self.class_values)) if self._classes else {}
@@ -107,7 +115,7 @@ class TrainedState:
     def arrays(self) -> Arrays:
         """What a checkpoint holds, on rank 0. Collective."""
         arrays: Arrays = self._shared_weights() | {UPDATES: np.array(self._updates)}
-        for part, _, counts, _ in self.parts:
+        for part, _, counts, *_ in self.parts:
             for prefix, moment in zip(self._moment_names, part.moments, strict=True):
                 whole = self._comm.gather_rows(to_host(moment)[: counts[self._comm.rank]], counts)
                 if self._comm.rank == 0:
@@ -121,7 +129,7 @@ class TrainedState:
         """Take rank 0's arrays. Moments that they lack start at zero. Collective."""
         comm = self._comm
         self._updates = comm.share(int(arrays.get(UPDATES, 0)))
-        for part, updater, counts, _ in self.parts:
+        for part, updater, counts, *_ in self.parts:
             names = [] if comm.rank else part.layout.spans
             values = part.layout.pack({name: arrays[name] for name in names})
             comm.broadcast(values)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from tensorflow import Tensor
 
-from mpitrain.device.transfer import DeviceComm, host_buffer, to_device, to_host
+from mpitrain.device.transfer import DeviceComm, host_buffer, shared_buffer, to_device, to_host
 from mpitrain.job.comm import Comm, even_ranges
 
 Partials = dict[range, Any]
@@ -128,6 +128,26 @@ class Tree:
         comm.barrier()
         total = move(under(self._root), self._owner(self._root), 0)
         return to_device(NOTHING if comm.rank else total)
+
+    def reducer(self, size: int) -> Callable[[Partials], Tensor]:
+        """As `reduce`, but within one machine through shared memory, where each rank adds a part of the
+        vectors. Ranks may call it again only once rank 0 has used the sum. Collective."""
+        comm, starts = self._comm, [node.start for nodes in self._subtrees for node in nodes]
+        if (shared := shared_buffer(comm, len(starts) * size)) is None:
+            return lambda partials: self.reduce(partials, size)
+        vectors = dict(zip(starts, np.split(shared, len(starts)), strict=True))
+        own = even_ranges(size, comm.size)[comm.rank]
+
+        def reduce(partials: Partials) -> Tensor:
+            for node, array in on_host(partials).items():
+                vectors[node.start][:] = array
+            comm.barrier()
+            for left, right in self._additions:
+                vectors[left][own.start : own.stop] += vectors[right][own.start : own.stop]
+            comm.barrier()
+            return to_device(NOTHING if comm.rank else vectors[0])
+
+        return reduce
 
     def total(self, partials: Partials, size: int, dtype: type = np.float32) -> Tensor:
         """The sum of all blocks on every rank. For short vectors, since rank 0 passes on all of it."""
