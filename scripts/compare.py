@@ -61,7 +61,7 @@ def scores_of(args: argparse.Namespace, run: Path, words: list[str]) -> Iterator
         if others:
             calibration = train_calibration(others[0][:, None], trials[1].targets(), CALIBRATION_PRIOR)
             scores = calibration(scores[:, None])
-        yield METHODS[method], scores
+        yield "PLDA" if (method, config.scoring.method) == ("dplda", "plda") else METHODS[method], scores
 
 
 def cells(runs: list[dict[str, Any]], difference: dict[str, Any] | None, keys: list[str]) -> Iterator[str]:

@@ -314,9 +314,9 @@ class ParallelConfig(Section):
 
 
 class ScoringConfig(Section):
-    method: Literal["cosine", "dplda"] | None = None
-    """The default --method of `eval` and `verify`. null: dplda if the model has that head, unless
-    train.init scores by plain cosine."""
+    method: Literal["cosine", "dplda", "plda"] | None = None
+    """How `eval` and `verify` score by default. plda: fit LDA and PLDA after training, and store them as the
+    model's DPLDA head. null: dplda if the model has that head, unless train.init scores by plain cosine."""
 
 
 class Config(Section):
@@ -346,6 +346,8 @@ class Config(Section):
             raise ValueError("train.final: the best checkpoint is chosen by the dev loss. Set data.dev.")
         if self.loss.distillation.weight and not self.train.init:
             raise ValueError("loss.distillation.weight: this pulls towards a starting model. Set train.init.")
+        if self.scoring.method == "plda" and self.data.base_vectors:
+            raise ValueError("scoring.method: plda would replace the head of piggyback training. Use dplda.")
         if not self.loss.dplda.weight:
             for key, used in (
                 ("scoring.method", self.scoring.method == "dplda"),

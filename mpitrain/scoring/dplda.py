@@ -46,6 +46,11 @@ def head_from_backend(backend_dir: str | Path, dim: int) -> dict[str, np.ndarray
             f"{backend_dir}: a DPLDA head needs a backend with length normalisation and the embeddings' "
             "variance. Train one with `mpitrain backend`, without --no-length-norm."
         )
+    return as_head(backend)
+
+
+def as_head(backend: Backend) -> dict[str, np.ndarray]:
+    assert backend.variance is not None
     arrays = from_two_covariance(backend.plda.mean, *backend.plda.covariances()) | {
         "norm.mean": backend.reduce.mean,
         "norm.variance": backend.variance,

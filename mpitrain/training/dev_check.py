@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -41,9 +42,12 @@ def format_measures(measures: Measures) -> str:
 
 
 def embed_patiently(
-    embedder: Embedder, corpus: Corpus, utterances: np.ndarray, max_frames: int, comm: Comm
+    embedder: Embedder, corpus: Corpus, utterances: np.ndarray, comm: Comm, **options: Any
 ) -> Embedded | None:
-    """Wait for a file system that is away, as the loader does. None if it stays away. Collective."""
+    """Wait for a file system that is away, as the loader does. None if it stays away. Collective.
+
+    `options` are those of `embed_shard`.
+    """
     outage = False
 
     def read(utterance: int, start: int, stop: int) -> np.ndarray:
@@ -62,7 +66,7 @@ def embed_patiently(
 
     by_length = utterances[np.argsort(corpus.frames[utterances], kind="stable")]
     shards = np.split(by_length, range(SHARD_UTTERANCES, len(utterances), SHARD_UTTERANCES))
-    embedded = embed_on_ranks(embedder, corpus, shards, comm, max_frames=max_frames, read_crop=read)
+    embedded = embed_on_ranks(embedder, corpus, shards, comm, read_crop=read, **options)
     return None if any(comm.collect(outage)) else embedded
 
 
@@ -95,7 +99,9 @@ class DevCheck:
 
     def _embed(self, comm: Comm) -> DevSet | None:
         corpus = self._corpus
-        embedded = embed_patiently(self._embedder, corpus, np.arange(len(corpus)), self._max_frames, comm)
+        embedded = embed_patiently(
+            self._embedder, corpus, np.arange(len(corpus)), comm, max_frames=self._max_frames
+        )
         if embedded is None:
             log.warning("%s cannot be read at present: no dev result.", corpus.path)
             return None

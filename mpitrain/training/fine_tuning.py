@@ -34,7 +34,7 @@ def values_from_start(
     def embedded() -> tuple[np.ndarray, np.ndarray]:
         log.info("Embedding %s utterances with the starting model.", f"{len(usable):,}")
         embedder.set_weights(init.weights)
-        found = embed_patiently(embedder, corpus, usable, config.train.check_frames, comm)
+        found = embed_patiently(embedder, corpus, usable, comm, max_frames=config.train.check_frames)
         if found is None or not len(found.vectors):
             raise InputError(
                 f"{corpus.path}: {config.train.init} can embed none of it. Run `mpitrain validate` on it.",

@@ -1,15 +1,20 @@
 """The model folder that a finished run leaves."""
 
 import logging
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from mpitrain.errors import InputError, Stopped
 from mpitrain.heads.head import START_MEAN
 from mpitrain.inference.folder import StoredModel, write_model
+from mpitrain.inference.shards import Embedded
+from mpitrain.job.activity import activity
 from mpitrain.job.comm import Comm
 from mpitrain.optim.parameters import Weights
 from mpitrain.training.dev_check import embed_patiently
+from mpitrain.training.final_plda import chosen_utterances, fit_head, windows
 from mpitrain.training.fine_tuning import report_change
 from mpitrain.training.run.averaging import averaged_steps
 from mpitrain.training.run.checkpoints import Checkpoints
@@ -68,22 +73,34 @@ def _whole(checkpoints: Checkpoints, steps: list[int], last: int) -> list[int]:
     return whole or [last]
 
 
-def _mean_embedding(setup: Setup, comm: Comm, weights: Weights) -> np.ndarray:
+def _embedded(setup: Setup, comm: Comm, weights: Weights, sample: np.ndarray, **options: Any) -> Embedded:
     setup.embedder.set_weights(weights)
-    usable = np.asarray(setup.task.planner.usable)
-    sample = usable[np.unique(np.linspace(0, len(usable) - 1, MEAN_UTTERANCES).round().astype(int))]
-    embedded = embed_patiently(
-        setup.embedder, setup.task.corpus, sample, setup.task.config.train.check_frames, comm
-    )
+    embedded = embed_patiently(setup.embedder, setup.task.corpus, sample, comm, **options)
     if embedded is None:
         # A job that took no step must not ask for a requeue, or lost data would be waited for without end.
         raise (Stopped if setup.state.step > setup.task.steps_done else InputError)(
-            f"{setup.task.corpus.path} cannot be read, and the model needs its mean embedding. The last "
+            f"{setup.task.corpus.path} cannot be read, and the model needs its embeddings. The last "
             "checkpoint is whole: once the files are back, the same command writes the model.",
             everywhere=True,
         )
-    embeddings = embedded.vectors
-    return embeddings.sum(0, dtype=np.float64) / max(len(embeddings), 1)
+    return embedded
+
+
+def _mean_embedding(setup: Setup, comm: Comm, weights: Weights) -> np.ndarray:
+    usable = np.asarray(setup.task.planner.usable)
+    sample = usable[np.unique(np.linspace(0, len(usable) - 1, MEAN_UTTERANCES).round().astype(int))]
+    vectors = _embedded(setup, comm, weights, sample, max_frames=setup.task.config.train.check_frames).vectors
+    return vectors.sum(0, dtype=np.float64) / max(len(vectors), 1)
+
+
+def _plda_head(setup: Setup, comm: Comm, weights: Weights) -> Weights:
+    corpus, planner, head = setup.task.corpus, setup.task.planner, {}
+    sample, parts = chosen_utterances(planner, corpus.labels), partial(windows, planner.lengths[-1])
+    embedded = _embedded(setup, comm, weights, sample, parts=parts)
+    with comm.together(), activity.long_job():
+        if comm.rank == 0:
+            head = fit_head(embedded, corpus.labels, str(corpus.path))
+    return share_arrays(comm, head)
 
 
 def _scoring_method(setup: Setup) -> str:
@@ -103,6 +120,8 @@ def write_result(setup: Setup, comm: Comm, folder: RunFolder) -> None:
     kept = setup.constants.get(START_MEAN) if len(setup.task.corpus.speakers) < MEAN_SPEAKERS else None
     weights["embedding.mean"] = _mean_embedding(setup, comm, weights) if kept is None else kept
     frontend, state, method = setup.task.corpus.frontend, setup.state, _scoring_method(setup)
+    if method == "plda":
+        weights, method = weights | _plda_head(setup, comm, weights), "dplda"
     model = StoredModel(
         config.model, frontend, weights, state.classes, method, config.loss, steps[-1], state.origin
     )

@@ -1,0 +1,48 @@
+"""`scoring.method: plda`: LDA and PLDA of the trained network's embeddings, kept in the model."""
+
+import logging
+
+import numpy as np
+
+from mpitrain.data.plan import Planner
+from mpitrain.errors import InputError
+from mpitrain.inference.shards import Embedded
+from mpitrain.optim.parameters import Weights
+from mpitrain.scoring.backend import train_backend
+from mpitrain.scoring.dplda import as_head
+
+log = logging.getLogger(__name__)
+
+WINDOWS, WINDOWS_EACH = 50_000, 4
+"""The most windows that are embedded, and the most from one utterance."""
+SPEAKERS = 2_500
+"""The most speakers that share them, so that each has enough to show how it varies."""
+
+
+def windows(frames: int, length: int) -> list[tuple[int, int]]:
+    """Evenly spread, without overlap. So a speaker with one long utterance has several."""
+    count = min(max(length // frames, 1), WINDOWS_EACH)
+    return [(length * k // count, min(length * k // count + frames, length)) for k in range(count)]
+
+
+def _spread(items: np.ndarray, most: int) -> np.ndarray:
+    return items[:: -(-len(items) // most)]
+
+
+def chosen_utterances(planner: Planner, labels: np.ndarray) -> np.ndarray:
+    speakers = _spread(np.unique(labels[planner.usable]), SPEAKERS)
+    each = WINDOWS // WINDOWS_EACH // len(speakers)
+    return np.sort(np.concatenate([_spread(planner.utterances_of(speaker), each) for speaker in speakers]))
+
+
+def fit_head(embedded: Embedded, labels: np.ndarray, place: str) -> Weights:
+    """A PLDA's score has the form of the DPLDA head's, so it is stored as that head."""
+    speakers, numbers = np.unique(labels[embedded.spans[:, 0]], return_inverse=True)
+    log.info(f"Fitting a PLDA to {len(numbers):,} windows of {len(speakers):,} speakers.")
+    try:
+        return as_head(train_backend(embedded.vectors, numbers, place))
+    except InputError as error:
+        raise InputError(
+            f"scoring.method: plda cannot be fitted. {error}\nThe training is kept: the same command with "
+            "scoring.method=cosine writes the model."
+        ) from None
