@@ -28,7 +28,7 @@ def host_buffer(size: int) -> np.ndarray:
 
 def shared_buffer(comm: Comm, size: int) -> np.ndarray | None:
     """One `host_buffer` for all ranks, if they are on one machine that has ample room for it. Collective."""
-    if not 1 < comm.size == comm.local_size or 4 * size > SHARED_SHARE * shared_room(comm):
+    if comm.size == 1 or comm.spans_hosts or 4 * size > SHARED_SHARE * shared_room(comm):
         return None
     return _aligned(comm.shared_array((size + ALIGNMENT // 4,), np.float32), size)
 

@@ -11,6 +11,7 @@ from mpitrain.data.combined import training_directory
 from mpitrain.data.matching import training_settings
 from mpitrain.data.plan import require_frames, require_speakers
 from mpitrain.errors import InputError
+from mpitrain.frontend import equaliser
 from mpitrain.frontend.record import FrontEnd
 from mpitrain.inference.folder import StoredModel
 from mpitrain.job.comm import Comm
@@ -61,6 +62,8 @@ def check_inputs(config: Config, init: StoredModel | None, ranks: int, capacity:
             _require_same_network(config, network, init)
         if dplda.init:
             head_from_backend(dplda.init, network.dim)
+    if config.augment.equaliser.probability:
+        equaliser.shifts(init.frontend if init else FrontEnd(config.features))
     if data.base_vectors and dplda.base_backend:
         read_backend(dplda.base_backend)
     for name, effect in config.augment:

@@ -4,7 +4,7 @@ from llreval.bayes_error_rate import fast_Bayes_error_rate
 from llreval.pav_rocch import PAV, ROCCH
 from llreval.quick_eval import scoreslabels_2_eer_cllr_mincllr
 
-from mpitrain.scoring.evaluation import evaluate, format_metrics
+from mpitrain.scoring.evaluation import compare, evaluate, format_metrics
 from mpitrain.scoring.metrics import Cost, Ranking, eer, eer_from_histograms
 
 COSTS = [Cost(0.01), Cost(0.5), Cost(0.01, c_miss=10), Cost(0.9, c_fa=2)]
@@ -82,3 +82,15 @@ def test_intervals_are_as_wide_as_the_spread_over_fresh_sets_of_speakers():
 def test_a_handful_of_speakers_gives_no_intervals():
     scores, targets, speakers = speaker_trials(0, count=3)
     assert evaluate(scores, targets, COSTS, speakers)["intervals"] is None
+
+
+def test_a_comparison_of_several_runs_is_of_the_mean_of_their_metrics():
+    random = np.random.default_rng(0)
+    speakers = random.integers(8, size=(2, 600))
+    targets, costs = speakers[0] == speakers[1], [Cost(0.01)]
+    a, b, baseline = (random.normal(size=600) + gap * targets for gap in (1, 3, 2))
+    each = compare([a, b], baseline, targets, costs, speakers)
+    both, twice = compare([np.stack([a, b]), np.stack([a, a])], baseline, targets, costs, speakers)
+    assert both["eer"] == pytest.approx((each[0]["eer"] + each[1]["eer"]) / 2)
+    assert twice["intervals"]["eer"] == pytest.approx(each[0]["intervals"]["eer"])
+    assert each[1]["intervals"]["eer"][1] < both["intervals"]["eer"][1] < each[0]["intervals"]["eer"][1]
