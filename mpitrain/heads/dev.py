@@ -15,8 +15,10 @@ from mpitrain.scoring.metrics import eer_from_histograms
 BLOCK = 512
 BINS, BINS_PER_UNIT = 2**17, 4096
 """The histogram is uniform in asinh(score): bins of 0.0002 near zero, and room for scores of millions."""
-ALL_PAIRS_UP_TO, PAIRS_PER_UTTERANCE = 4096, 256
-"""A larger set is sampled. Each kind of pair gets as many as so many utterances have, or so many for each."""
+ALL_PAIRS_UP_TO = 4096
+"""Utterances. The sample of a larger set has as many pairs of each kind as a set of this size has in all."""
+PAIRS_PER_UTTERANCE = 256
+"""The sample of a very large set has this many instead, so that every utterance takes part."""
 
 
 def _pair_count(sizes: np.ndarray | int) -> int:
