@@ -112,6 +112,8 @@ def inject(fault, steps):
         case "die in checkpoint":
             names = {f".{step}.partial" for step in steps}
             before(checkpoints, "_write_arrays", lambda *a: a[0].parent.name in names and die_half_way(*a))
+        case "full disk":
+            before(checkpoints, "_write_arrays", lambda *_: Path("/dev/full").write_text("x"))
         case "bug at start-up":
             before(train, "start_tensorflow", bug)
         case "bug in loader":

@@ -9,6 +9,7 @@ import kaldi_io
 import numpy as np
 import pytest
 
+from tests.data import sets
 from tests.launch import BIN, ROOT, finish, start
 from tests.launchers import both_launchers, needs_namespaces, needs_open_mpi, the_error
 from tests.survival.faulty import TIMEOUT
@@ -40,6 +41,14 @@ def test_a_long_compilation_and_dev_check_are_no_stall_but_a_frozen_rank_0_is(fo
     assert "has given no sign of life" in (folder / "run/train.log").read_text()
     steps, checks = (metrics(folder / "run", event) for event in ("step", "check"))
     assert (steps[-1]["step"], checks[-1]["step"]) == (4, 3)
+
+
+@pytest.mark.slow
+def test_a_full_disk_while_the_other_ranks_send_their_classes(folder):
+    many = sets.stored(folder / "many", sets.matrices(speakers=1100, dim=8))
+    settings = f"data.train={many}", "parallel.strategy=sharded", "model.dim=256"
+    result = finish(train(folder, *NO_DEV, *settings, ranks=2, fault=("full disk", 0, 0)), status=1)
+    assert "the checkpoint could not be written: No space left" in the_error(result)
 
 
 @both_launchers
