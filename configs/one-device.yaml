@@ -1,10 +1,10 @@
-# For a few hours of speech from about a hundred speakers. docs/accuracy.md shows what each part adds.
-run_dir: runs/small-corpus
+# From nothing, on a few hours of speech, for speakers who each keep one device. See docs/accuracy.md.
+run_dir: runs/one-device
 data:
   train: data/train
 features:
   # Keeps each utterance's long-term spectrum, which reflects the voice but also the microphone and the
-  # room. If speakers will be recognised on other devices than they enrol on, compare with `crop`.
+  # room. If speakers will be recognised on other devices than they enrol on, use small-corpus.yaml.
   normalise: global
 augment:
   speeds: [0.9, 1.1]

@@ -1,28 +1,31 @@
-# For a few hours of speech from about a hundred speakers. docs/accuracy.md shows what each part adds.
+# From nothing, on a few hours of speech, for speakers who change rooms and devices. Fine-tuning a published
+# model is far more accurate: see fine-tune.yaml. docs/accuracy.md shows what each part adds.
 run_dir: runs/small-corpus
 data:
   train: data/train
 features:
-  # Keeps each utterance's long-term spectrum, which reflects the voice but also the microphone and the
-  # room. If speakers will be recognised on other devices than they enrol on, compare with `crop`.
+  # Keeps each utterance's long-term spectrum. The equaliser makes its smooth part useless to the network,
+  # since that is the part that a microphone changes.
   normalise: global
 augment:
-  speeds: [0.9, 1.1]
+  equaliser: {probability: 1, decibels: 6}
 model:
   name: xvector
 batch:
   size: 64
-  per_speaker: 2
+  per_speaker: null # Speakers with more speech are drawn more often.
   frames: 200
 loss:
-  multiclass: {weight: 0.9, kind: aam, margin: 0.2}
-  dplda: {weight: 0.1}
+  multiclass: {weight: 1, kind: aam, scale: 16, margin: 0.2}
+  dplda: {weight: 0}
 optim:
   name: sgd
-  lr: 0.1
+  lr: 0.2
+  weight_decay: 0.001
   clip: 1
   schedule: cosine
+  warmup: 0.08
 train:
   steps: 400
 scoring:
-  method: cosine
+  method: plda
