@@ -114,9 +114,9 @@ def test_ranks_print_one_message_for_a_bad_config(here):
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda path: path.stem)
-def test_every_recipe_loads_with_the_pair_loss_on_unless_it_is_held_to_its_start(path):
-    loss = load_config(path).loss
-    assert (loss.dplda.weight > 0) != (loss.distillation.weight > 0)
+def test_every_recipe_loads_and_all_but_three_have_the_pair_loss(path):
+    without = "fine-tune", "telephone", "small-corpus"
+    assert (load_config(path).loss.dplda.weight > 0) == (path.stem not in without)
 
 
 def test_a_run_passes_between_a_whole_and_a_divided_class_layer(here, monkeypatch):
