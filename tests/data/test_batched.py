@@ -105,7 +105,7 @@ def test_when_the_audio_stays_away_the_batch_is_nan_and_says_why(speech, monkeyp
     _, planner, loads = sets.loader(speech, kernels="xla", augment=WIDEBAND, data=data)
     monkeypatch.setattr(sounds, "open_file", lambda path: open(path + ".gone"))  # noqa: SIM115
     batch = loads.load(planner.plan(1), range(8))
-    assert "samples.0" in batch.outage and np.isnan(loads.features(batch.payload)).all()
+    assert "/samples: No such file" in batch.outage and np.isnan(loads.features(batch.payload)).all()
 
 
 def test_training_takes_the_same_first_step_with_either_kernels(speech, tmp_path):
