@@ -87,7 +87,9 @@ def test_with_groups_30_steps_are_the_same_bits_on_any_ranks_and_in_any_residenc
         assert_same_bits(results[several], results[one])
 
 
-@pytest.mark.parametrize("name", [pytest.param("ecapa", marks=pytest.mark.slow), "resnet50", "campplus"])
+@pytest.mark.parametrize(
+    "name", [*(pytest.param(name, marks=pytest.mark.slow) for name in ("ecapa", "resnet50")), "campplus"]
+)
 def test_the_other_networks_keep_both_promises(run, name):
     model = [f"model.name={name}", f"model.width={OTHER_NETWORKS[name]}", "batch.size=18"]
     whole, grouped = [*model, *ONE_STEP], [*model, "batch.group=6", "train.steps=3"]

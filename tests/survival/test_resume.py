@@ -83,7 +83,7 @@ AUGMENTED = [f"augment.{part}.probability=0.5" for part in ("reverb", "noise", "
     "settings",
     [
         [*AUGMENTED, "augment.speeds=[0.9]", "parallel.strategy=sharded", "train.precision=bfloat16"],
-        ["model.name=campplus", "model.width=2"],
+        pytest.param(["model.name=campplus", "model.width=2"], marks=pytest.mark.slow),
         ["model.name=resnet50", "model.width=2"],
     ],
     ids=["augmented, sharded and in bfloat16", "campplus", "resnet50"],
