@@ -18,6 +18,7 @@ from pathlib import Path
 
 import kaldi_native_io as native
 from child import mpitrain, mpitrain_command
+from step import head
 
 from mpitrain.audio.synth import write_corpus
 from mpitrain.config.load import load_config
@@ -121,16 +122,12 @@ def loading_seconds(case: str, work: Path, kernels: str, overrides: list[str]) -
     return statistics.mean(seconds[WARM_UP:]) / size, sum(part.nbytes for part in batch.payload) // size
 
 
-def print_header(*names: str) -> None:
-    print("\n|", " | ".join(names), "|\n" + "|---" * len(names) + "|")
-
-
 def print_cases(args: argparse.Namespace, work: Path) -> None:
     rounds = [
         [measure(case, work, args.steps, STANDARD + args.set) for case in args.cases]
         for _ in range(args.rounds or 3)
     ]
-    print_header("Case", "Step, ms", "`batch`, ms", "Share of the step", f"Speed against {args.cases[0]}")
+    head("Case", "Step, ms", "`batch`, ms", "Share of the step", f"Speed against {args.cases[0]}")
     yardstick = statistics.median(found[0][0] for found in rounds)
     for case, *found in zip(args.cases, *rounds, strict=True):
         step, wait = map(statistics.median, zip(*found, strict=True))
@@ -152,7 +149,7 @@ def print_beside_baseline(args: argparse.Namespace, work: Path) -> None:
         for _ in range(args.rounds or 2)
     ]
     *rates, plain = map(statistics.median, zip(*rounds, strict=True))
-    print_header("Segments per second", "Baseline", "This checkout", "Ratio")
+    head("Segments per second", "Baseline", "This checkout", "Ratio")
     names = (
         "`model.width=8`, 128 segments, one rank of two threads; the VoxCeleb configs' augmentation",
         "The standard step; speeds, and reverberation, noise, babble and masks on every segment",
@@ -166,7 +163,7 @@ def print_beside_baseline(args: argparse.Namespace, work: Path) -> None:
 
 def print_host_cores(args: argparse.Namespace, work: Path) -> None:
     cores = f"Cores for {GPU_SEGMENTS:,} segments per second"
-    print_header("Case", "Kernels", "Host CPU per segment, µs", "KiB per segment", cores)
+    head("Case", "Kernels", "Host CPU per segment, µs", "KiB per segment", cores)
     for case, kernels in ("stream", "xla"), *itertools.product(("recipe", "everything"), ("xla", "cpu")):
         seconds, size = loading_seconds(case, work, kernels, args.set)
         needed = seconds * GPU_SEGMENTS

@@ -56,9 +56,8 @@ def _few_rows(x: Tensor, kernel: Tensor, geometry: Geometry) -> Tensor:
 def for_training(x: Tensor, kernel: Tensor, geometry: Geometry) -> Tensor:
     """Needs static shapes."""
     strides, dilation, padding = geometry
-    suits_winograd = kernel.shape[0] == 3 and min(kernel.shape[-2:]) >= WINOGRAD_CHANNELS
     is_small = x.shape[:-1].num_elements() < FEW_POSITIONS
-    suits_winograd &= not is_small
+    suits_winograd = kernel.shape[0] == 3 and min(kernel.shape[-2:]) >= WINOGRAD_CHANNELS and not is_small
     if is_small and x.shape.rank == 3:
         return _few_rows(x, kernel, geometry)
     if strides == (1, 1) and x.shape.rank == 3:
