@@ -8,9 +8,13 @@ features:
   # since that is the part that a microphone changes.
   normalise: global
 augment:
+  # Generated rooms and faint noise, so that a speaker with one session is heard in many.
+  reverb: {probability: 0.6}
+  noise: {probability: 0.6, snr: [15, 40]}
   equaliser: {probability: 1, decibels: 6}
 model:
   name: xvector
+  embedding_layer: 1
 batch:
   size: 64
   per_speaker: null # Speakers with more speech are drawn more often.

@@ -36,7 +36,8 @@ def train_baseline(config: Config, folders: Sequence[Path]) -> list[Embeddings]:
     loader, steps = Loader(corpus, planner, config, comm), config.train.steps
     threads = config.parallel.threads or default_threads(comm)
     precision = "bfloat16" if has_fast_bfloat16() else "float32"
-    options = len(planner.class_names), steps, config.seed, threads, config.optim.lr, precision
+    sizes = corpus.frontend.dim, len(planner.class_names), steps
+    options = *sizes, config.seed, threads, config.optim.lr, precision
     command = [str(word) for word in (PEER_PYTHON, HERE / "bench/peer/train.py", *options)]
     sample = planner.usable[:: -(-len(planner.usable) // MEAN_UTTERANCES)]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as peer:

@@ -37,14 +37,15 @@ def aam_loss(embeddings: Tensor, classes: Tensor, labels: Tensor, margin: float)
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    for name in "classes", "steps", "seed", "threads":
+    for name in "bins", "classes", "steps", "seed", "threads":
         parser.add_argument(name, type=int)
     parser.add_argument("rate", type=float)
     parser.add_argument("precision", choices=["float32", "bfloat16"])
     args = parser.parse_args()
     torch.set_num_threads(args.threads)
     torch.manual_seed(args.seed)
-    net, classes = XVector(), nn.Parameter(nn.init.xavier_uniform_(torch.empty(args.classes, XVector.dim)))
+    net = XVector(args.bins)
+    classes = nn.Parameter(nn.init.xavier_uniform_(torch.empty(args.classes, XVector.dim)))
     optimizer = torch.optim.SGD([*net.parameters(), classes], momentum=0.9, nesterov=True, weight_decay=1e-4)
     for step in range(1, args.steps + 1):
         features, labels = map(torch.tensor, pickle.load(sys.stdin.buffer))
