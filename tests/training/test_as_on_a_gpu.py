@@ -52,7 +52,8 @@ def test_a_run_with_groups_turns_determinism_on_and_uses_no_op_that_refuses_it(h
     monkeypatch.setattr(context(), "add_c_function", note)
     train("batch.group=8", "train.steps=1", "loss.multiclass.kind=aam", "data.dev=null", "model.width=4")
     assert switches.is_op_determinism_enabled()
-    assert {"Conv2DBackpropFilter", "LogSoftmax"} <= ops and not ops & REFUSED
+    assert ops & {"Conv2DBackpropFilter", "Conv3DBackpropFilterV2"}  # The second on a CPU without AVX-512.
+    assert "LogSoftmax" in ops and not ops & REFUSED
 
 
 def too_much(x):

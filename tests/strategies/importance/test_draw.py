@@ -87,7 +87,7 @@ def full_loss(config, heads, embeddings, by_speaker):
     """Over the whole corpus, with the same say for every speaker if batches are made of speakers."""
     scores = multiclass.logits(config.multiclass, heads, embeddings)
     losses = tf.nn.sparse_softmax_cross_entropy_with_logits(LABELS, scores) / math.log(3)
-    shares = np.array([1 / (3 * len(OF_SPEAKER[s])) if by_speaker else 1 / len(LABELS) for s in LABELS], "f")
+    shares = np.array([1 / (3 * len(OF_SPEAKER[s])) if by_speaker else 1 / len(LABELS) for s in LABELS])
     total = config.multiclass.weight * tf.reduce_sum(shares * losses)
     if not config.dplda.weight:
         return total
@@ -115,7 +115,9 @@ def test_the_expected_gradient_is_the_full_gradient(each, pair_weight):
         np.add.at(found[0], plan.utterances, chance * gradients.embeddings.numpy())
         found[1][:] += chance * gradients.heads.numpy()
 
+    # In float64, since small entries are differences of large terms.
     inputs = tf.nest.map_structure(tf.constant, (objective.layout.unpack(heads), embeddings))
+    inputs = tf.nest.map_structure(lambda x: tf.cast(x, tf.float64), inputs)
     with tf.GradientTape() as tape:
         tape.watch(inputs)
         loss = full_loss(config, *inputs, by_speaker=each)
