@@ -1,7 +1,7 @@
 """Copy a test set, with half of its sessions moved to another simulated microphone, room and noise floor.
 
 Readers seldom change their set-up, so their trials reward a recipe that leans on it. The copy does not. It
-shares no code with the augmentation. DATA needs utt2session, trials, and a wav.scp of 16 kHz files.
+shares no code with the augmentation. DATA needs utt2spk, utt2session, trials, and a wav.scp of files.
 """
 
 import argparse
@@ -13,6 +13,7 @@ import numpy as np
 import soundfile
 from scipy import signal
 
+from mpitrain.audio.decode import read_audio
 from mpitrain.kaldi.tables import read_table, write_table
 
 RATE, ROOM_SAMPLES = 16000, 4000
@@ -51,7 +52,7 @@ def main() -> None:
     sessions, files = read_table(args.data / "utt2session"), read_table(args.data / "wav.scp")
     args.out.mkdir(parents=True)
     for number, (name, file) in enumerate(files.items()):
-        x, session = soundfile.read(args.data / file)[0], seeded(sessions[name])
+        x, session = read_audio(args.data / file, RATE).astype(float), seeded(sessions[name])
         if session.random() < 0.5:
             x = moved(x, session, seeded(name))
         soundfile.write(args.out / f"{number}.wav", x / max(1, np.abs(x).max()), RATE)

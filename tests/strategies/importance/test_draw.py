@@ -116,8 +116,8 @@ def test_the_expected_gradient_is_the_full_gradient(each, pair_weight):
         found[1][:] += chance * gradients.heads.numpy()
 
     # In float64, since small entries are differences of large terms.
-    inputs = tf.nest.map_structure(tf.constant, (objective.layout.unpack(heads), embeddings))
-    inputs = tf.nest.map_structure(lambda x: tf.cast(x, tf.float64), inputs)
+    arrays = objective.layout.unpack(heads), embeddings
+    inputs = tf.nest.map_structure(lambda x: tf.constant(np.float64(x)), arrays)
     with tf.GradientTape() as tape:
         tape.watch(inputs)
         loss = full_loss(config, *inputs, by_speaker=each)
