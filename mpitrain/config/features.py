@@ -70,12 +70,21 @@ class FeaturesConfig(Section):
     """The least energy of a mel bin, for 16-bit samples. null: Kaldi's 1.2e-7. 3D-Speaker's equals 128."""
     kaldi_conf: Path | None = None
     """The mfcc.conf or fbank.conf that made the stored features. It replaces the settings above."""
-    normalise: Literal["crop", "sliding", "global", "none"] = "crop"
-    """crop (subtract each segment's mean), sliding, global (training mean and deviation) or none."""
+    normalise: Literal["crop", "sliding", "global", "level", "none"] = "crop"
+    """crop (subtract each segment's mean), sliding, global (training mean and deviation), level (global,
+    and then subtract each segment's mean level) or none."""
     sliding_frames: int = Field(default=300, ge=2)
     """Frames in the centred window of the sliding mean."""
     vad: VadConfig = VadConfig()
     """Voice activity detection."""
+
+    @property
+    def has_global_statistics(self) -> bool:
+        return self.normalise in ("global", "level")
+
+    @property
+    def centres_segments(self) -> bool:
+        return self.normalise in ("crop", "level")
 
     @property
     def top_hz(self) -> float:

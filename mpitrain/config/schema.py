@@ -68,6 +68,9 @@ class ModelConfig(Section):
     dim: PositiveInt | None = None
     """The embedding's length. null: the width for xvector, 192 for both ECAPAs, 512 for campplus, 256
     for the ResNets."""
+    start: Literal["random", "identity"] = "random"
+    """How the x-vector's frame layers after the first start. identity: each passes its input on, which
+    helps a short run on little speech."""
     embedding_layer: Literal[1, 2] = 2
     """Which segment layer of the x-vector gives the embedding: 1 as in Kaldi, 2 as in WeSpeaker."""
     pooling: Literal["statistics", "attentive"] | None = None

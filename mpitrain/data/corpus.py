@@ -233,7 +233,13 @@ def open_corpus(
             memory.require_room(corpus.path, corpus.bytes, memory.shared_room(comm), "each machine's memory")
             corpus.hold(comm)
         return corpus
-    if corpus.frontend.settings.normalise == "global":
+    if corpus.frontend.external and corpus.frontend.settings.normalise == "level":
+        raise InputError(
+            f"features.normalise: the features of {path} have no record of their front end, so their level "
+            "is unknown. Set features.kaldi_conf, or use global.",
+            everywhere=True,
+        )
+    if corpus.frontend.settings.has_global_statistics:
         with comm.together():
             statistics = None if comm.rank else _statistics(corpus)
         mean, deviation = map(tuple, comm.share(statistics))

@@ -25,7 +25,7 @@ from mpitrain.data.workers import default_workers, for_each
 from mpitrain.device.transfer import on_gpu
 from mpitrain.frontend import equaliser
 from mpitrain.frontend.batched import Audio, BatchedFrontEnd
-from mpitrain.frontend.compute import in_decibels
+from mpitrain.frontend.compute import in_decibels, part_to_subtract
 from mpitrain.frontend.frames import repeated
 from mpitrain.frontend.segment import segment_features
 from mpitrain.job.activity import activity
@@ -108,9 +108,10 @@ class Loader:
             x += rest.pop(0)[:, None]
         if self._corpus.frontend.is_speechbrain:
             x = in_decibels(x)
-        if self._corpus.frontend.settings.normalise == "crop":
+        if self._corpus.frontend.settings.centres_segments:
             # In float64 the order of the sum, which may depend on the shape, does not reach float32's bits.
             total = tf.reduce_sum(tf.cast(x, tf.float64), axis=1, keepdims=True)
+            total = part_to_subtract(self._corpus.frontend, total)
             x -= tf.cast(total, tf.float32) * (1 / tf.cast(tf.shape(x)[1], tf.float32))
         if rest:
             x *= rest[0][:, :, None] * rest[1][:, None, :]

@@ -115,7 +115,7 @@ class BatchedFrontEnd:
             first, stop = tf.unstack(audio.window, axis=1)
             total = tf.gather(sums, stop, batch_dims=1) - tf.gather(sums, first, batch_dims=1)
             x -= tf.cast(total, tf.float32) / tf.cast(stop - first, tf.float32)[:, :, None]
-        elif frontend.settings.normalise == "global":
+        elif frontend.settings.has_global_statistics:
             x = (x - np.array(frontend.mean, np.float32)) / np.array(frontend.deviation, np.float32)
         return tf.where(audio.count[:, :, None] > 0, x, 0.0)
 

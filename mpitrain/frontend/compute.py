@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow import Tensor
 
-from mpitrain.frontend import filters, frames, speechbrain
+from mpitrain.frontend import equaliser, filters, frames, speechbrain
 from mpitrain.frontend.record import FrontEnd
 from mpitrain.job.activity import activity
 
@@ -110,6 +110,14 @@ def in_decibels(features: Tensor) -> Tensor:
     return tf.maximum(features, floors) * speechbrain.DECIBELS
 
 
+def part_to_subtract(frontend: FrontEnd, total: Tensor) -> Tensor:
+    """Of each segment's sum over time, as in `frames.centre`: all of it, or only its level.  [B, 1, dim]"""
+    if frontend.settings.normalise != "level":
+        return total
+    weights, shift = (tf.constant(vector, total.dtype) for vector in equaliser.level_vectors(frontend))
+    return tf.reduce_sum(total * weights, axis=2, keepdims=True) * shift
+
+
 def waveform_to_features(frontend: FrontEnd, waveform: Tensor) -> tuple[Tensor, Tensor]:
     """The whole front end, in ops that convert to ONNX.  [B, samples] in -1..1 → [B, T, dim], int32 [B]
 
@@ -120,7 +128,7 @@ def waveform_to_features(frontend: FrontEnd, waveform: Tensor) -> tuple[Tensor, 
     features, energy = _analyse(frontend, _covered(frontend, waveform), portable=True)
     if settings.normalise == "sliding":
         features -= _sliding_mean(frontend, features)
-    elif settings.normalise == "global":
+    elif settings.has_global_statistics:
         features = (features - _constant(frontend.mean)) / _constant(frontend.deviation)
     kept = tf.ones_like(energy)
     if settings.vad.enabled:
@@ -133,8 +141,9 @@ def waveform_to_features(frontend: FrontEnd, waveform: Tensor) -> tuple[Tensor, 
     lengths = tf.reduce_sum(kept, axis=1)
     if frontend.is_speechbrain:
         features = in_decibels(features)
-    if settings.normalise == "crop":
-        features -= tf.reduce_sum(features * kept[:, :, None], axis=1, keepdims=True) / lengths[:, None, None]
+    if settings.centres_segments:
+        total = tf.reduce_sum(features * kept[:, :, None], axis=1, keepdims=True)
+        features -= part_to_subtract(frontend, total) / lengths[:, None, None]
     return tf.ensure_shape(features * kept[:, :, None], [None, None, frontend.dim]), tf.cast(
         lengths, tf.int32
     )

@@ -1,5 +1,6 @@
 """A microphone's response and level. It is nearly flat within a mel bin, so it shifts that bin's log."""
 
+import functools
 import math
 
 import numpy as np
@@ -32,8 +33,20 @@ def shifts(frontend: FrontEnd) -> np.ndarray:
     if settings.normalise in ("crop", "sliding"):
         raise InputError(
             f"augment.equaliser: features.normalise {settings.normalise} subtracts the mean spectrum, and "
-            "any equaliser with it. Set features.normalise to global, or its probability to 0."
+            "any equaliser with it. Set features.normalise to level or global, or its probability to 0."
         )
+    return _responses(frontend)
+
+
+@functools.lru_cache(maxsize=16)
+def level_vectors(frontend: FrontEnd) -> tuple[np.ndarray, np.ndarray]:
+    """(w, s): a normalised frame x has a level of w·x dB, and 1 dB of volume adds s to it.  float64 [dim]"""
+    shift, deviation = _responses(frontend)[0].astype(np.float64), np.array(frontend.deviation or 1)
+    return shift * deviation**2 / np.square(shift * deviation).sum(), shift
+
+
+def _responses(frontend: FrontEnd) -> np.ndarray:
+    settings = frontend.settings
     orders = np.arange(CURVES)[:, None]
     cosines = np.cos(np.pi / settings.bins * orders * (np.arange(settings.bins) + 0.5))
     result = NEPERS * np.where(orders, math.sqrt(2), 1) * cosines

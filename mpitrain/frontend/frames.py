@@ -3,7 +3,7 @@
 import numpy as np
 
 from mpitrain.config.features import VadConfig
-from mpitrain.frontend import speechbrain
+from mpitrain.frontend import equaliser, speechbrain
 from mpitrain.frontend.record import FrontEnd
 
 FIXED_POINT = 2.0**30
@@ -44,7 +44,7 @@ def select_frames(frontend: FrontEnd, span: np.ndarray, times: np.ndarray, total
     if frontend.settings.normalise == "sliding":
         starts, size = window_starts(frontend, times, total)
         return chosen - _window_means(span, starts - first, size)
-    if frontend.settings.normalise == "global" and frontend.mean is not None:
+    if frontend.settings.has_global_statistics and frontend.mean is not None:
         return (chosen - np.array(frontend.mean, np.float32)) / np.array(frontend.deviation, np.float32)
     return chosen
 
@@ -63,12 +63,16 @@ def _window_means(span: np.ndarray, starts: np.ndarray, size: int) -> np.ndarray
 
 
 def centre(frontend: FrontEnd, segment: np.ndarray) -> np.ndarray:
-    """Subtract the segment's mean under `crop` normalisation. It is the last step before the network."""
-    if frontend.settings.normalise != "crop" or not len(segment):
+    """Subtract the segment's mean, or under `level` its mean level. The last step before the network."""
+    if not frontend.settings.centres_segments or not len(segment):
         return segment
     if frontend.is_speechbrain:
         segment = speechbrain.in_decibels(segment)
-    return segment - segment.mean(axis=0, dtype=np.float64).astype(np.float32)
+    mean = segment.mean(axis=0, dtype=np.float64)
+    if frontend.settings.normalise == "level":
+        weights, shift = equaliser.level_vectors(frontend)
+        mean = (mean * weights).sum() * shift
+    return segment - mean.astype(np.float32)
 
 
 def samples_needed(frontend: FrontEnd, first: int, stop: int) -> tuple[int, int]:

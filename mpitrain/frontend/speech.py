@@ -41,7 +41,7 @@ def frame_levels(frontend: FrontEnd, features: np.ndarray) -> np.ndarray:
         return np.zeros(len(features), np.float32)
     count, scale = columns
     values = features[:, :count]
-    if frontend.settings.normalise == "global" and frontend.mean and frontend.deviation:
+    if frontend.settings.has_global_statistics and frontend.mean and frontend.deviation:
         values = values * np.array(frontend.deviation[:count]) + np.array(frontend.mean[:count])
     peak = values.max(axis=1, keepdims=True)
     return scale * peak[:, 0] + np.log(np.exp(scale * (values - peak)).sum(axis=1))

@@ -10,6 +10,7 @@ from tensorflow import Tensor
 from mpitrain.config.schema import NETWORKS, ModelConfig
 from mpitrain.models.convolution import Geometry
 from mpitrain.models.layers import DEVIATIONS, Layers
+from mpitrain.models.xvector import start_as_identity
 from mpitrain.optim.flat import FlatLayout
 from mpitrain.optim.parameters import Slot, Weights
 
@@ -68,6 +69,8 @@ class Network:
 
     def initial_weights(self, seed: int) -> Weights:
         weights = {slot.name: slot.initial(seed) for slot in self.layout.slots}
+        if (self.config.name, self.config.start) == ("xvector", "identity"):
+            start_as_identity(weights)
         return weights | (self._custom.initial_weights(seed) if self._custom else {})
 
     def apply(self, layers: Layers, features: Tensor) -> Tensor:

@@ -1,14 +1,20 @@
 """The x-vector: five unpadded frame layers, pooling, and two segment layers."""
 
+import numpy as np
 import tensorflow as tf
 from tensorflow import Tensor
 
 from mpitrain.config.schema import ModelConfig
 from mpitrain.models.layers import Layers
+from mpitrain.optim.parameters import Weights
 
 WINDOWS = (5, 1), (3, 2), (3, 3), (1, 1)
 """Taps and dilation of the layers before the wide one."""
 MIN_FRAMES = 1 + sum((taps - 1) * dilation for taps, dilation in WINDOWS)
+IDENTITY_GAIN = 2.0
+"""The random part of a kernel has a gain of about 0.6."""
+RECTIFIED_ZERO = -0.7
+"""Where batch norm puts the zeros of a rectified Gaussian. A bias lifts them over the next ReLU."""
 
 
 def xvector(layers: Layers, features: Tensor, config: ModelConfig) -> Tensor:
@@ -29,3 +35,15 @@ def xvector(layers: Layers, features: Tensor, config: ModelConfig) -> Tensor:
     if config.embedding_layer == 1:
         return first
     return layers.dense("segment.2", layers.norm("segment.1.norm", tf.nn.relu(first), affine=False), dim)
+
+
+def start_as_identity(weights: Weights) -> None:
+    """Make frame layers 2 to 5 nearly pass their input on. The wide layer's other channels stay random.
+
+    Random layers scramble the first layer's features, and a short run does not undo that.
+    """
+    for number in range(2, len(WINDOWS) + 2):
+        kernel, bias = weights[f"frames.{number}.kernel"], weights[f"frames.{number}.bias"]
+        taps, inputs, outputs = kernel.shape
+        kernel[taps // 2] += IDENTITY_GAIN * np.eye(inputs, outputs)
+        bias[:inputs] -= IDENTITY_GAIN * RECTIFIED_ZERO

@@ -97,6 +97,7 @@ def _ignored_settings(config: Config, network: Network) -> list[str]:
         "model.dim": model.is_custom and model.dim,
         "model.variance": model.is_custom and model.variance != default.variance,
         "model.pooling": model.is_custom and model.pooling,
+        "model.start": model.name != "xvector" and model.start != default.start,
         "model.embedding_layer": model.name != "xvector" and model.embedding_layer != default.embedding_layer,
         "train.precision": model.is_custom and config.train.precision == "bfloat16",
     }

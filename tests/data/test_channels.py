@@ -58,6 +58,20 @@ def test_the_equalisers_gain_has_the_size_and_the_frequency_asked_for(folder):
     assert np.sqrt(np.mean(np.square(10 * np.log10(np.exp(shifts[chosen]))))) == pytest.approx(4, rel=0.06)
 
 
+def test_training_and_extraction_remove_the_same_level(folder):
+    opened, planner, loader = sets.loader(folder, features={"normalise": "level"})
+    plan = planner.plan(1)
+    rows = loader.features(loader.load(plan, range(8)).payload).numpy()
+    for row, i, start in zip(rows, plan.utterances, plan.starts, strict=True):
+        np.testing.assert_allclose(row, opened.features(i, start, start + plan.frames), atol=1e-5)
+        assert abs((row * opened.frontend.deviation).mean()) < 1e-5
+
+
+def test_the_level_of_unknown_features_is_refused(tmp_path):
+    with pytest.raises(InputError, match="features.normalise: .* no record .* features.kaldi_conf"):
+        sets.loader(sets.stored(tmp_path, sets.matrices()), features={"normalise": "level"})
+
+
 def test_an_equaliser_that_cannot_work_is_refused(folder, tmp_path):
     with pytest.raises(InputError, match="augment.equaliser: features.normalise crop subtracts.*global"):
         sets.loader(folder, augment=EQUALISER)
@@ -85,10 +99,11 @@ def test_crops_of_one_utterance_differ_in_channel_and_words_and_count_as_pairs(f
     assert clean_rows > 0.8 * 39 * 8 // batch["per_speaker"]
 
 
+@pytest.mark.parametrize("normalise", ["global", "level"])
 @pytest.mark.parametrize("parts", [{}, {"reverb": HALF, "specaugment": HALF}])
-def test_channels_give_the_same_bits_on_any_ranks(folder, parts):
+def test_channels_give_the_same_bits_on_any_ranks(folder, parts, normalise):
     augment = {"equaliser": HALF, "channel_pairs": True} | parts
-    sections = {"features": {"normalise": "global"}, "augment": augment, "steps": 3}
+    sections = {"features": {"normalise": normalise}, "augment": augment, "steps": 3}
     one, three = run(folder, "stream", **sections), run(folder, "device", 3, workers=2, **sections)
     np.testing.assert_array_equal(one[0], three[0])
 

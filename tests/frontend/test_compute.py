@@ -13,8 +13,9 @@ VOXCELEB = {"kind": "mfcc", "bins": 30, "high_hz": 7600, "snip_edges": False, "u
 
 def front_end(**settings):
     settings = FeaturesConfig(**settings)
-    if settings.normalise == "global":
-        return FrontEnd(settings, None, tuple(np.linspace(5, 15, 80)), tuple(np.linspace(1, 3, 80)))
+    if settings.has_global_statistics:
+        dim = FrontEnd(settings).dim
+        return FrontEnd(settings, None, tuple(np.linspace(5, 15, dim)), tuple(np.linspace(1, 3, dim)))
     return FrontEnd(settings)
 
 
@@ -155,6 +156,7 @@ def test_a_sliding_frame_has_the_same_bits_in_any_crop_and_nan_spreads_over_its_
     [
         {},
         {"normalise": "global"},
+        {"normalise": "level", "vad": VadConfig(enabled=True)},
         {"vad": VadConfig(enabled=True)},
         VOXCELEB | {"normalise": "sliding", "sliding_frames": 100, "vad": VadConfig(enabled=True)},
     ],
@@ -174,13 +176,25 @@ def test_onnx_gives_each_row_of_a_batch_its_own_features(settings):
             assert not row[kept:].any()
 
 
-def test_crop_and_global_normalisation():
+def test_crop_global_and_level_normalisation():
     samples = speech(9000)
     raw = compute.utterance_features(front_end(normalise="none"), samples)
     np.testing.assert_allclose(compute.utterance_features(front_end(), samples), raw - raw.mean(0), atol=1e-4)
     frontend = front_end(normalise="global")
     expected = (raw - frontend.mean) / frontend.deviation
     np.testing.assert_allclose(compute.utterance_features(frontend, samples), expected, atol=1e-4)
+    expected -= (raw - frontend.mean).mean() / frontend.deviation
+    found = compute.utterance_features(front_end(normalise="level"), samples)
+    np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("settings", [{}, {"use_energy": True}, {"kind": "mfcc"}, VOXCELEB])
+def test_level_normalisation_removes_the_volume_and_keeps_the_spectrum(settings):
+    frontend, samples = front_end(normalise="level", **settings), speech(9000)
+    duller = np.convolve(samples, np.float32([1, 0.9]), "same")
+    loud, quiet, dull = (compute.utterance_features(frontend, x) for x in (samples, samples / 8, duller))
+    np.testing.assert_allclose(quiet, loud, atol=2e-3)
+    assert np.abs((dull - loud).mean(axis=0)).max() > 0.5
 
 
 def test_silence_is_finite_and_audio_shorter_than_a_frame_has_no_frames():

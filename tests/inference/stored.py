@@ -46,7 +46,7 @@ def random_network(name, bins):
 
 def make_model(folder, name="xvector", extra=None, frontend=None, **features):
     frontend = frontend or FrontEnd(FeaturesConfig(**features))
-    if frontend.settings.normalise == "global":
+    if frontend.settings.has_global_statistics:
         frontend = FrontEnd(frontend.settings, None, (10.0,) * frontend.dim, (3.0,) * frontend.dim)
     network, weights = random_network(name, frontend.dim)
     dim, random = network.dim, np.random.default_rng(1)

@@ -34,7 +34,7 @@ def serve(path):
     [
         ("xvector", {}, "model.onnx"),
         ("xvector", KALDI, "model.onnx"),
-        ("ecapa", {}, "model.onnx"),
+        ("ecapa", {"normalise": "level"}, "model.onnx"),
         ("resnet34", {"bins": 24, "normalise": "global", "vad": VAD}, "model.onnx"),
         ("campplus", {"bins": 20, "mel_floor": 128, "vad": VAD}, "model.onnx"),
         ("resnet50", {"bins": 24}, "model.onnx"),

@@ -1,7 +1,9 @@
 import numpy as np
 import pytest
+import tensorflow as tf
 
 from mpitrain.config.schema import ModelConfig
+from mpitrain.models.layers import Layers
 from mpitrain.models.network import Network
 
 
@@ -52,3 +54,25 @@ def test_the_seed_decides_the_starting_weights():
     first, again, other = (network.layout.pack(network.initial_weights(seed)) for seed in (1, 1, 2))
     assert np.array_equal(first, again)
     assert not np.array_equal(first, other)
+
+
+class Recording(Layers):
+    """Normalises by the batch, as training does, and keeps each frame layer's output."""
+
+    def __init__(self, weights):
+        super().__init__(weights)
+        self.outputs = []
+
+    def norm(self, name, x, *, affine, rectified_with):
+        x = np.maximum(x + rectified_with, 0)
+        self.outputs.append((x - x.mean(axis=(0, 1))) / x.std(axis=(0, 1)))
+        return tf.constant(self.outputs[-1])
+
+
+@pytest.mark.parametrize(("start", "low", "high"), [("identity", 0.8, 1), ("random", -0.1, 0.1)])
+def test_the_identity_start_carries_the_first_layers_channels_to_the_pooling(start, low, high):
+    network = Network(ModelConfig(width=64, start=start, embedding_layer=1), 40)
+    layers = Recording(network.initial_weights(0))
+    network.apply(layers, np.random.default_rng(0).normal(size=(8, 200, 40)).astype("f"))
+    first, last = layers.outputs[0][5:-5], layers.outputs[4][:, :, :64]
+    assert low < (first * last).mean() < high

@@ -74,6 +74,8 @@ def test_a_mistake_is_found_before_features_are_computed(config, tmp_path, setti
         ([OWN + "penalised", "model.width=null"], ["add_loss"]),
         ([OWN + "constrained", "model.width=null"], ["constraints"]),
         (["batch.size=2"], ["Raise batch.size to 8", "no nontarget pair"]),
+        (["model.start=identity"], []),
+        (["model.start=identity", "model.name=ecapa"], ["model.start has no effect"]),
         (["batch.group=2"], ["Raise batch.group"]),
         (["batch.group=2", "model.embedding_layer=1"], []),
         (["optim.lr_scale={frames: 0, segment: 0}"], []),
