@@ -4,9 +4,9 @@ run_dir: runs/small-corpus
 data:
   train: data/train
 features:
-  # Keeps each utterance's long-term spectrum. The equaliser makes its smooth part useless to the network,
-  # since that is the part that a microphone changes.
-  normalise: global
+  # Removes each utterance's volume and keeps its long-term spectrum. The equaliser makes the smooth part of
+  # that useless to the network, since that is the part that a microphone changes.
+  normalise: level
 augment:
   # Generated rooms and faint noise, so that a speaker with one session is heard in many.
   reverb: {probability: 0.6}
@@ -14,6 +14,7 @@ augment:
   equaliser: {probability: 1, decibels: 6}
 model:
   name: xvector
+  start: identity
   embedding_layer: 1
 batch:
   size: 64
