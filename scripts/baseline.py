@@ -13,6 +13,9 @@ from mpitrain.data.corpus import open_corpus
 from mpitrain.data.plan import Planner
 from mpitrain.device.runtime import default_threads, has_fast_bfloat16, start_tensorflow
 from mpitrain.job.comm import Comm
+from mpitrain.optim.parameters import Weights
+from mpitrain.scoring.backend import train_backend
+from mpitrain.scoring.dplda import as_head
 from mpitrain.scoring.embeddings import Embeddings
 
 HERE = Path(__file__).parent
@@ -20,13 +23,17 @@ PEER_PYTHON = HERE.parent / ".venv-peer/bin/python"
 MEAN_UTTERANCES, MEAN_FRAMES, CONTEXT = 512, 300, 15
 
 
-def train_baseline(config: Config, folders: Sequence[Path]) -> list[Embeddings]:
-    """Each folder's embeddings. As in WeSpeaker, the mean of the training set's is subtracted."""
+def train_baseline(config: Config, folders: Sequence[Path]) -> tuple[list[Embeddings], Weights]:
+    """Each folder's embeddings, and for `scoring.method: plda` the head that a run would fit.
+
+    As in WeSpeaker, the mean of the training set's embeddings is subtracted.
+    """
     if not PEER_PYTHON.exists():
         sys.exit("The baseline needs PyTorch. Run `make .venv-peer/installed`.")
     comm = Comm()
     start_tensorflow(comm, 1)
     from mpitrain.data.loader import Loader
+    from mpitrain.training.final_plda import chosen_utterances, windows
 
     corpus = open_corpus(
         config.data.train, config.data, comm, features=config.features, augment=config.augment
@@ -40,15 +47,22 @@ def train_baseline(config: Config, folders: Sequence[Path]) -> list[Embeddings]:
     options = *sizes, config.seed, threads, config.optim.lr, precision
     command = [str(word) for word in (PEER_PYTHON, HERE / "bench/peer/train.py", *options)]
     sample = planner.usable[:: -(-len(planner.usable) // MEAN_UTTERANCES)]
+    chosen = chosen_utterances(planner, corpus.labels) if config.scoring.method == "plda" else []
+    spans = [(i, *span) for i in chosen for span in windows(planner.lengths[-1], corpus.frames[i])]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as peer:
         for plan in map(planner.plan, range(1, steps + 1)):
             features = loader.features(loader.load(plan, range(len(plan))).payload)
             pickle.dump((features.numpy(), plan.labels), peer.stdin)
         utterances = [test.features(i) for test in tests for i in range(len(test))]
         utterances += [corpus.features(i, 0, MEAN_FRAMES) for i in sample]
+        utterances += [corpus.features(*span) for span in spans]
         rows = np.array(pickle.loads(peer.communicate(pickle.dumps(utterances))[0]))
-    *parts, train = np.split(rows, np.cumsum([len(test) for test in tests]))
+    *parts, train, fitted = np.split(rows, np.cumsum([*map(len, tests), len(sample)]))
+    mean, head = train.mean(axis=0), {}
+    if spans:
+        labels = np.unique([corpus.labels[i] for i, _, _ in spans], return_inverse=True)[1]
+        head = as_head(train_backend(fitted - mean, labels, str(corpus.path))) | {"embedding.mean": 0 * mean}
     return [
-        Embeddings(str(test.path), [test.id(i) for i in range(len(test))], part - train.mean(axis=0))
+        Embeddings(str(test.path), [test.id(i) for i in range(len(test))], part - mean)
         for test, part in zip(tests, parts, strict=True)
-    ]
+    ], head

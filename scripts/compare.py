@@ -5,8 +5,9 @@
         --variant recipe --variant "no margin" loss.multiclass.margin=0
 
 A variant is a name, then any of: the word `pytorch`, to train the baseline on the config's batches at its
-optim.lr; another config; KEY=VALUE settings. Runs are kept in WORK, so the same command goes on where it
-stopped. A difference is of the means over the seeds. Its 95% interval resamples the speakers, not the seeds.
+optim.lr, with its PLDA if it has one; another config; KEY=VALUE settings. Runs are kept in WORK, so the same
+command goes on where it stopped. A difference is of the means over the seeds. Its 95% interval resamples the
+speakers, not the seeds.
 """
 
 import argparse
@@ -43,8 +44,9 @@ def scores_of(args: argparse.Namespace, run: Path, words: list[str]) -> Iterator
     request = [config.model_dump(mode="json", exclude_unset=True), "pytorch" in words, *map(str, folders)]
     if not record.exists() or json.loads(record.read_text()) != request:
         if "pytorch" in words:
-            found = train_baseline(config, folders)
+            found, head = train_baseline(config, folders)
             run.mkdir(parents=True, exist_ok=True)
+            np.savez(run / "head.npz", **head)
         else:
             mpitrain("train", path, *settings, ranks=args.ranks)
             for number, folder in enumerate(folders):
@@ -53,7 +55,7 @@ def scores_of(args: argparse.Namespace, run: Path, words: list[str]) -> Iterator
         for file, embeddings in zip(files, found, strict=True):
             np.savez(file, ids=embeddings.ids, embeddings=embeddings.vectors)
         record.write_text(json.dumps(request))
-    weights = None if "pytorch" in words else read_model(run).weights
+    weights = (dict(np.load(run / "head.npz")) or None) if "pytorch" in words else read_model(run).weights
     trials = [read_trials(folder / "trials") for folder in folders]
     for method in METHODS if weights and "dplda.P" in weights else ["cosine"]:
         system = System(choose_method(method, weights, method, None))
