@@ -38,6 +38,7 @@ def differences(folder, **sections):
 @pytest.mark.parametrize(
     "features",
     [
+        {"normalise": "global", "use_energy": True},
         {"normalise": "level", "use_energy": True},
         {"normalise": "sliding", "sliding_frames": 40, "snip_edges": False, "vad": {"enabled": True}},
     ],
