@@ -1,12 +1,13 @@
 """What is computed from a data directory's audio: its features, and its samples for augmentation."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import tee
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -26,7 +27,6 @@ from mpitrain.kaldi.datadir import DataDir
 from mpitrain.kaldi.streams import UnreadableFile
 
 log = logging.getLogger(__name__)
-T = TypeVar("T")
 
 WRITTEN = np.dtype(
     [("file", "i4"), ("feats", "i8"), ("vad", "i8"), ("frames", "i4"), ("silent", "?"), ("narrow", "?")]
@@ -35,6 +35,10 @@ WRITTEN = np.dtype(
 DECODED = np.dtype([("file", "i4"), ("scale", "f4"), ("offset", "i8"), ("length", "i8")])
 """For a recording: the number of its file, the value of one step, and its place there in samples."""
 SAMPLES = "samples"
+
+Record = tuple[Any, ...]
+Store = Callable[[int, Iterator[np.ndarray], Traits], Record]
+"""Writes the utterance of that number from its blocks. The traits are known once these are read."""
 
 
 def all_failures(mine: dict[int, str], comm: Comm) -> dict[int, str]:
@@ -50,19 +54,24 @@ class Decoder:
         # Other I/O errors, such as a full disk, are no fault of the utterance.
         self._retries = Retries(wait_for_missing=False, errors=UnreadableFile)
         self.failed: list[tuple[int, str]] = []
-        self.traits = Traits()
-        """The traits of the utterance that was decoded last."""
 
-    def __call__(self, i: int, use: Callable[[Iterator[np.ndarray]], T]) -> T | None:
-        """What `use` makes of the utterance's blocks. After a temporary error it is called again."""
+    def __call__(self, i: int, stores: Sequence[Store]) -> list[Record]:
+        """Each store's record. After a temporary error the first is called again, and after a failure all
+        get no blocks."""
         activity.beat()
-        source, self.traits = self._source(i), Traits()
-        blocks = partial(audio_blocks, source, self._rate, self._channel, self.traits)
+        source = self._source(i)
+        traits = Traits()
+
+        def store_all(blocks: Iterator[np.ndarray]) -> list[Record]:
+            copies = tee(blocks, len(stores)) if len(stores) > 1 else [blocks]
+            return [store(i, own, traits) for store, own in zip(stores, copies, strict=True)]
+
+        decode = partial(audio_blocks, source, self._rate, self._channel, traits)
         try:
-            return self._retries(source.path, lambda: use(blocks()))
+            return self._retries(source.path, lambda: store_all(decode()))
         except InputError as error:
             self.failed.append((i, str(error)))
-            return None
+            return store_all(iter(()))
 
 
 @dataclass(frozen=True)
@@ -75,25 +84,23 @@ class Product:
     settings: object
     """All else that decides it, as JSON."""
     bytes_per_second: float
-    make: Callable[[Decoder, Sequence[int], Path], np.ndarray]
-    """Writes these utterances' files into a folder. Returns a record for each, with a field `file`."""
+    record: np.dtype
+    """With a field `file`."""
+    storing: Callable[[Path], AbstractContextManager[Store]]
+    """Opens its files in a folder."""
 
 
 def archive_name(kind: str, rank: int = 0) -> str:
     return f"{kind}.{rank + 1}.ark"
 
 
-def _write_archives(
-    frontend: FrontEnd,
-    decode: Decoder,
-    utterances: Iterable[tuple[int, str]],
-    folder: Path,
-    rank: int = 0,
-    keep: bool = True,
-) -> np.ndarray:
-    """Returns a WRITTEN row for each number and key. Without `keep`, only the VAD is written."""
+@contextmanager
+def _storing_features(
+    frontend: FrontEnd, folder: Path, key_of: Callable[[int], str] = str, rank: int = 0, keep: bool = True
+) -> Iterator[Store]:
+    """With WRITTEN records. Without `keep`, only the VAD is written."""
 
-    def store(key: str, audio: Iterator[np.ndarray]) -> tuple[int, int, int]:
+    def write(key: str, audio: Iterator[np.ndarray]) -> tuple[int, int, int]:
         if not writers:
             return 0, 0, frontend.count_frames(sum(map(len, audio)))
         energies = [np.zeros(0, np.float32)]
@@ -109,9 +116,9 @@ def _write_archives(
         vad = writers["vad"].write(key, energy_vad(energy, settings.vad)).offset if "vad" in writers else 0
         return offset, vad, len(energy)
 
-    def row(i: int, key: str) -> tuple[Any, ...]:
-        stored = decode(i, partial(store, key)) or store(key, iter(()))
-        return rank, *stored, decode.traits.silent, decode.traits.is_narrow(settings.top_hz)
+    def store(i: int, audio: Iterator[np.ndarray], traits: Traits) -> Record:
+        places = write(key_of(i), audio)
+        return rank, *places, traits.silent, traits.is_narrow(settings.top_hz)
 
     settings = frontend.settings
     matrices(frontend)  # Impossible settings are no fault of the first utterance.
@@ -121,7 +128,7 @@ def _write_archives(
             for kind, wanted in (("feats", keep), ("vad", settings.vad.enabled))
             if wanted
         }
-        return np.fromiter((row(i, key) for i, key in utterances), WRITTEN)
+        yield store
 
 
 def write_features(
@@ -131,9 +138,9 @@ def write_features(
     settings, shares = frontend.settings, even_ranges(len(data), comm.size)
     log.info("Computing features for the %s utterances of %s", f"{len(data):,}", data.path)
     decode = Decoder(data.audio, settings.sample_rate, settings.channel)
-    with comm.together():
-        utterances = ((i, data.ids[i]) for i in with_progress(shares[comm.rank], "Features"))
-        written = _write_archives(frontend, decode, utterances, folder, comm.rank)
+    with comm.together(), _storing_features(frontend, folder, data.ids.__getitem__, comm.rank) as store:
+        utterances = with_progress(shares[comm.rank], "Features")
+        written = np.fromiter((decode(i, [store])[0] for i in utterances), WRITTEN)
     packed = written.view(np.uint8).reshape(-1, WRITTEN.itemsize)
     whole = comm.allgather_rows(packed, [len(share) for share in shares]).view(WRITTEN).reshape(-1)
     return whole, all_failures(dict(decode.failed), comm)
@@ -141,14 +148,12 @@ def write_features(
 
 def features_product(frontend: FrontEnd, keep: bool) -> Product:
     """WRITTEN records. The archives' keys are numbers, so that renaming an utterance changes nothing."""
-
-    def make(decode: Decoder, utterances: Sequence[int], folder: Path) -> np.ndarray:
-        return _write_archives(frontend, decode, ((i, str(i)) for i in utterances), folder, keep=keep)
-
     settings = frontend.settings
     key = [spectral_settings(settings), settings.vad.enabled and settings.vad.model_dump()]
     size = 4 * (keep * frontend.dim + settings.vad.enabled) / frontend.frame_shift
-    return Product("features" if keep else "lengths", settings.sample_rate, settings.channel, key, size, make)
+    kind = "features" if keep else "lengths"
+    storing = partial(_storing_features, frontend, keep=keep)
+    return Product(kind, settings.sample_rate, settings.channel, key, size, WRITTEN, storing)
 
 
 def quantised(samples: np.ndarray, scale: float) -> np.ndarray:
@@ -158,18 +163,22 @@ def quantised(samples: np.ndarray, scale: float) -> np.ndarray:
 def audio_product(rate: int, channel: int, keep: bool) -> Product:
     """DECODED records, and with `keep` the 16-bit samples, each recording scaled to its own peak."""
 
-    def make(decode: Decoder, utterances: Sequence[int], folder: Path) -> np.ndarray:
-        records = np.zeros(len(utterances), DECODED)
-        with replacing(folder / SAMPLES) as file:
-            for k, i in enumerate(utterances):
-                if (samples := decode(i, joined)) is not None and len(samples):
-                    scale = max(float(np.abs(samples).max()), 1e-20) / 32767
-                    records[k] = 0, scale, file.tell() // 2, len(samples)
-                    if keep:
-                        file.write(quantised(samples, scale).data)
-        return records
+    @contextmanager
+    def storing(folder: Path) -> Iterator[Store]:
+        def store(i: int, audio: Iterator[np.ndarray], traits: Traits) -> Record:
+            samples = joined(audio)
+            if not len(samples):
+                return 0, 0, 0, 0
+            scale = max(float(np.abs(samples).max()), 1e-20) / 32767
+            offset = file.tell() // 2
+            if keep:
+                file.write(quantised(samples, scale).data)
+            return 0, scale, offset, len(samples)
 
-    return Product("audio" if keep else "levels", rate, channel, None, 2 * rate * keep, make)
+        with replacing(folder / SAMPLES) as file:
+            yield store
+
+    return Product("audio" if keep else "levels", rate, channel, None, 2 * rate * keep, DECODED, storing)
 
 
 def warn_of_narrow_band(path: Path, written: np.ndarray, name: Callable[[int], str], top_hz: float) -> None:

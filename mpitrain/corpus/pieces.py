@@ -11,7 +11,7 @@ import os
 import shutil
 import time
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -39,7 +39,9 @@ PIECE_UTTERANCES, PIECES = 256, (64, 2048)
 CHECKSUMMED_BYTES = 2**28
 """Of one audio file. Every rank may need a part of a huge archive, and should not read all of it."""
 RETRIED_SOURCES = 3
-SAMPLED, SAMPLING_SECONDS, COMMANDS_PER_SAMPLE = 1000, 3.0, 50
+SAMPLED = 250
+SAMPLING_SECONDS = 3.0
+COMMANDS_PER_SAMPLE = 50
 
 
 def _folder(root: Path, product: Product, recordings: Recordings) -> Path:
@@ -104,27 +106,18 @@ def _seconds_of(recordings: Recordings, chosen: np.ndarray) -> np.ndarray:
     return len(numbers) * np.array([mean, cautious])
 
 
-def _state_size(
-    root: Path,
-    product: Product,
-    then: Product | None,
-    recordings: Recordings,
-    keys: np.ndarray,
-    missing: np.ndarray,
-) -> None:
-    """Also refuses at once what would fill the disk hours later."""
-    count = np.count_nonzero(missing)
+def _state_size(root: Path, products: Sequence[Product], recordings: Recordings, missing: np.ndarray) -> None:
+    """`missing` has a row for each product. Also refuses at once what would fill the disk hours later."""
+    count = np.count_nonzero(missing[0])
     total = recordings.count
     free = shutil.disk_usage(root).free
-    seconds = _seconds_of(recordings, missing)
-    sizes = {product.kind: seconds * product.bytes_per_second}
-    if then:
-        missing_then = probably_missing(keys, _folders(root, then, recordings))
-        if not np.array_equal(missing_then, missing):
-            seconds = _seconds_of(recordings, missing_then)
-        sizes[then.kind] = seconds * then.bytes_per_second
+    first = _seconds_of(recordings, missing[0])
+    sizes = {}
+    for product, own in zip(products, missing, strict=True):
+        seconds = first if np.array_equal(own, missing[0]) else _seconds_of(recordings, own)
+        sizes[product.kind] = seconds * product.bytes_per_second
     expected, least = np.sum(list(sizes.values()), axis=0)
-    parts = ", then ".join(f"{format_size(size[0])} of {kind}" for kind, size in sizes.items())
+    parts = " and ".join(f"{format_size(size[0])} of {kind}" for kind, size in sizes.items())
     if least > free:
         raise InputError(
             f"{root}: caching {recordings.place} would take about {format_size(expected)} ({parts}), and "
@@ -136,6 +129,10 @@ def _state_size(
         "Caching %s utterances of %s: about %s, in %s (%s free)",
         *(share, recordings.place, parts, root, format_size(free)),
     )
+
+
+def _piece_count(recordings: Recordings) -> int:
+    return min(recordings.count, int(np.clip(recordings.count // PIECE_UTTERANCES, *PIECES)))
 
 
 def _cut(missing: np.ndarray, pieces: int) -> list[list[int]]:
@@ -150,25 +147,59 @@ def _cut(missing: np.ndarray, pieces: int) -> list[list[int]]:
     return found
 
 
-def _make_piece(
-    product: Product,
+def _fill_pieces(
+    made: Sequence[tuple[Product, Entry]],
     recordings: Recordings,
     utterances: list[int],
     keys: np.ndarray,
-    pieces: int,
-    entry: Entry,
 ) -> dict[str, Any]:
+    """A piece of each product, from one decoding. Returns the facts of each."""
     base = recordings.base
     sources = map(recordings.source, utterances)
-    files = (file for each in sources for file in files_behind(each.path, each.command, base))
-    record_sources(entry, "audio", files, CHECKSUMMED_BYTES)
-    write_atomically(entry.folder / KEYS, keys.tobytes())
-    decode = Decoder(recordings.source, product.rate, product.channel)
-    entry.save("records", product.make(decode, utterances, entry.folder))
+    files = [file for each in sources for file in files_behind(each.path, each.command, base)]
+    for _, entry in made:
+        record_sources(entry, "audio", files, CHECKSUMMED_BYTES)
+        write_atomically(entry.folder / KEYS, keys.tobytes())
+    rate = made[0][0].rate
+    channel = made[0][0].channel
+    decode = Decoder(recordings.source, rate, channel)
+    with ExitStack() as stack:
+        stores = [stack.enter_context(product.storing(entry.folder)) for product, entry in made]
+        records = [decode(i, stores) for i in utterances]
+    for (product, entry), own in zip(made, zip(*records, strict=True), strict=True):
+        entry.save("records", np.fromiter(own, product.record))
     some = decode.failed[:: len(decode.failed) // RETRIED_SOURCES + 1]
-    retry = [[recordings.source(i), product.rate, product.channel] for i, _ in some]
+    retry = [[recordings.source(i), rate, channel] for i, _ in some]
     rows = {i: row for row, i in enumerate(utterances)}
-    return {"pieces": pieces, "failed": [[rows[i], reason] for i, reason in decode.failed], "retry": retry}
+    failed = [[rows[i], reason] for i, reason in decode.failed]
+    return {"pieces": _piece_count(recordings), "failed": failed, "retry": retry}
+
+
+def _make_piece(
+    root: Path,
+    product: Product,
+    then: Product | None,
+    recordings: Recordings,
+    utterances: list[int],
+    keys: np.ndarray,
+) -> str:
+    """Returns its name, which the piece of `then` has too."""
+    name = hashlib.sha256(keys.tobytes()).hexdigest()[:24]
+    fill = partial(_fill_pieces, recordings=recordings, utterances=utterances, keys=keys)
+
+    def build(entry: Entry) -> dict[str, Any]:
+        facts: dict[str, Any] = {}
+
+        def build_both(other: Entry) -> dict[str, Any]:
+            assert then
+            facts.update(fill([(product, entry), (then, other)]))
+            return facts
+
+        if then:
+            cached(_folder(root, then, recordings), name, Comm(), build_both, _is_piece_current)
+        return facts or fill([(product, entry)])
+
+    return cached(_folder(root, product, recordings), name, Comm(), build, _is_piece_current).folder.name
 
 
 def _join(entry: Entry, pieces: Sequence[Entry], keys: np.ndarray) -> dict[str, Any]:
@@ -196,34 +227,37 @@ def cached_in_pieces(
 ) -> Entry:
     """The joined entry, with the array `records` and the fact `failed`. Collective.
 
-    `then` will be made from the same audio afterwards, and counts in the size that is stated first.
+    `then` will be asked for next, at the same rate and channel. Its pieces are made from the same decoding.
     """
+    products = [product, then] if then else [product]
     folder = _folder(root, product, recordings)
-    uses = reserved(folder, os.path.abspath(recordings.place), comm)
-    pieces = min(recordings.count, int(np.clip(recordings.count // PIECE_UTTERANCES, *PIECES)))
-
-    def make_piece(utterances: list[int], keys: np.ndarray) -> str:
-        name = hashlib.sha256(keys.tobytes()).hexdigest()[:24]
-        make = partial(_make_piece, product, recordings, utterances, keys, pieces)
-        return cached(folder, name, Comm(), make, _is_piece_current).folder.name
+    origin = os.path.abspath(recordings.place)
+    uses = [use for each in products for use in reserved(_folder(root, each, recordings), origin, comm)]
 
     def build(entry: Entry) -> dict[str, Any]:
         keys = np.empty(recordings.count, KEY)
         folders = [folder]
         with comm.together():
             if comm.rank == 0:
-                touch(folder / _mark(root, product))
+                for each in products:
+                    touch(_folder(root, each, recordings) / _mark(root, each))
                 keys = recordings.keys()
                 folders = _folders(root, product, recordings)
         comm.broadcast(keys.view(np.uint8))
-        names, missing = take_pieces(keys, folders, _is_usable, comm)
+        missing = np.zeros((len(products), recordings.count), bool)
+        names, missing[0] = take_pieces(keys, folders, _is_usable, comm)
         with comm.together():
-            if comm.rank == 0 and missing.any():
-                _state_size(root, product, then, recordings, keys, missing)
-        new = _cut(missing, pieces)
+            if comm.rank == 0 and missing[0].any():
+                if then:
+                    missing[1] = probably_missing(keys, _folders(root, then, recordings))
+                _state_size(root, products, recordings, missing)
+        comm.broadcast(missing.view(np.uint8))
+        new = _cut(missing[0], _piece_count(recordings))
+        made = []
         with comm.together():
-            share = with_progress(even_ranges(len(new), comm.size)[comm.rank], product.kind.capitalize())
-            made = [make_piece(new[k], keys[new[k]]) for k in share]
+            for k in with_progress(even_ranges(len(new), comm.size)[comm.rank], product.kind.capitalize()):
+                also = then if missing[:, new[k]].all() else None
+                made.append(_make_piece(root, product, also, recordings, new[k], keys[new[k]]))
         names += [name for part in comm.collect(made) for name in part]
         paths = [folder / name for name in sorted(set(names))]
         require_visible(paths, comm)

@@ -176,7 +176,7 @@ def test_specaugment_zeroes_the_planned_bands_and_needs_no_audio(tmp_path):
 
 def test_decoded_audio_that_would_fill_the_disk_is_refused_first(tones, tmp_path, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=0.3 * 2**20))
-    with pytest.raises(InputError, match=r"then 0\.2 MiB of audio\), and 0\.3 MiB .*data.cache_dir"):
+    with pytest.raises(InputError, match=r"and 0\.2 MiB of audio\), and 0\.3 MiB .*data.cache_dir"):
         sets.loader(tones, data={"cache_dir": str(tmp_path)}, augment={"speeds": [0.9]})
 
 

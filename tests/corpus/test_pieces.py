@@ -50,17 +50,33 @@ def contents(cache, folders="*"):
     }
 
 
-@pytest.mark.parametrize(("limit", "left"), [(18, 2 + 20), (38, 2)], ids=["in features", "in audio"])
-def test_an_interrupted_build_does_only_the_rest_and_gives_the_same_bytes(
-    folder, tmp_path, decoded, caplog, limit, left
-):
+def test_one_decoding_gives_the_features_and_the_audio_that_two_give(folder, tmp_path, decoded):
+    next(folder.glob("*.wav")).write_bytes(b"no audio")
+    build(folder)
+    assert len(decoded.names) == len(set(decoded.names)) == 20
+    sets.corpus(folder, data={"cache_dir": str(tmp_path / "apart")})
+    build(folder, "apart")
+    assert len(decoded.names) == 3 * 20
+    for kind in "features-*", "audio-*":
+        assert contents(tmp_path / "cache", kind) == contents(tmp_path / "apart", kind) != {}
+
+
+def test_other_features_do_not_store_the_audio_again(folder, tmp_path):
+    build(folder)
+    before = contents(tmp_path / "cache", "audio-*")
+    build(folder, features={"bins": 24})
+    assert len(list((tmp_path / "cache").glob("features-*"))) == 2
+    assert contents(tmp_path / "cache", "audio-*") == before
+
+
+def test_an_interrupted_build_does_only_the_rest_and_gives_the_same_bytes(folder, tmp_path, decoded, caplog):
     caplog.set_level(logging.INFO, "mpitrain")
-    decoded.limit = limit
+    decoded.limit = 18
     with pytest.raises(KeyboardInterrupt):
         build(folder)
     decoded.limit, decoded.names = None, []
     digest = build(folder)[0].digest
-    assert len(decoded.names) == left and "the remaining 2 of the 20 utterances" in caplog.text
+    assert len(decoded.names) == 2 and "the remaining 2 of the 20 utterances" in caplog.text
     assert build(folder, "whole")[0].digest == digest
     for kind in "features-*", "audio-*":
         assert contents(tmp_path / "cache", kind) == contents(tmp_path / "whole", kind) != {}
@@ -116,7 +132,7 @@ def test_the_size_is_stated_and_checked_before_any_work(tmp_path, decoded, caplo
         build(folder)
     assert not decoded.names
     build(folder)
-    stated = re.search(r"about (\S+) MiB of features, then (\S+) MiB of audio", caplog.text).groups()
+    stated = re.search(r"about (\S+) MiB of features and (\S+) MiB of audio", caplog.text).groups()
     found = [size_of(next((tmp_path / "cache").glob(kind))) / 2**20 for kind in ("features-*", "audio-*")]
     assert list(map(float, stated)) == pytest.approx(found, abs=0.1)
 

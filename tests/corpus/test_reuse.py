@@ -62,7 +62,7 @@ def test_only_new_audio_is_decoded_or_takes_room(folder, tmp_path, decoded, monk
     with monkeypatch.context() as patch:
         patch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=before // 4))
         grown = served(*build(folder))
-    assert decoded.names == files(NEW) * 2
+    assert decoded.names == files(NEW)
     assert size_of(cache) < 1.3 * before
     assert grown == served(*build(folder, "fresh"))
     assert [bad.id for bad in grown[1]] == ["s3-2"]
@@ -140,7 +140,7 @@ def test_a_shared_piece_whose_audio_changes_is_replaced_and_then_pruned(folder, 
 def test_a_corpus_takes_no_piece_with_audio_that_it_lacks(folder, decoded):  # noqa: F811
     list_only(folder, OLD[1:])
     assert served(*build(folder)) == served(*build(folder, "fresh"))
-    assert decoded.names == files(OLD[1:4]) * 2 + files(OLD[1:]) * 2
+    assert decoded.names == files(OLD[1:4]) + files(OLD[1:])
 
 
 def test_two_jobs_may_grow_the_same_corpus_at_once(folder, monkeypatch):
