@@ -18,9 +18,11 @@ from mpitrain.job.ending import ending
 
 log = logging.getLogger(__name__)
 XLA_FLAGS = (
-    "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters --xla_cpu_prefer_vector_width=512"
+    "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters --xla_cpu_prefer_vector_width=512 "
+    "--xla_cpu_parallel_codegen_split_count=1"
 )
-"""On a CPU, XLA's older code generator compiles faster, and its kernels run no slower."""
+"""On a CPU, XLA's older code generator compiles faster, and its kernels run no slower. Most programs are
+one small kernel, so dividing them for parallel compiling only costs time."""
 
 
 @contextmanager
