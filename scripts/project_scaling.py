@@ -21,7 +21,7 @@ import numpy as np
 from scipy.optimize import nnls
 
 from mpitrain.config.load import load_config
-from mpitrain.config.schema import MANY_CLASSES, Config, LossConfig
+from mpitrain.config.schema import MANY_CLASSES, Config, DataConfig, LossConfig
 from mpitrain.device.runtime import start_tensorflow
 from mpitrain.errors import InputError
 from mpitrain.job.comm import Comm
@@ -170,7 +170,7 @@ def gpu_step() -> Step:
     heads = classes * dim + pair_weights
     flops = 1e13
     host_floats = 2.5e9
-    return Step(
+    step = Step(
         rows=128,
         own_work=0.1,
         update=0.0,
@@ -184,11 +184,11 @@ def gpu_step() -> Step:
         backward=0.1 * 2 / 3,  # Two of a layer's three products.
         buckets=RESNET34,
         least_loss=0.004,
-        code=code / 2,
-        classes=classes,
-        class_layer=classes * dim,
         copy=1 / host_floats,
         on_gpu=True,
+    )
+    return with_config(
+        step, Config(run_dir="runs/voxceleb", data=DataConfig(train="data/voxceleb2")), classes, "bfloat16"
     )
 
 

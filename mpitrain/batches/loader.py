@@ -190,7 +190,6 @@ class Loader:
             read, problems, outage = self._empty(plan, len(rows)), [], f"{OUTAGE} ({error})"
             read.values.fill(np.nan)
         self.outage = outage
-        _ = plan.pair_counts, plan.digest  # Ahead of the step, since both take the whole batch.
         payload = [read.values, *(read.audio or ())]
         if plan.gains is not None:
             # Not by BLAS, whose bits may depend on the number of rows.

@@ -21,6 +21,7 @@ from mpitrain.formats.sheets import (
     split_line,
 )
 from mpitrain.formats.trials import Trials
+from mpitrain.grouping import members
 from mpitrain.kaldi.genders import find_gender
 from mpitrain.kaldi.tables import read_table, shorten
 
@@ -169,5 +170,4 @@ def group_trials(trials: Trials, path: Path, utt2spk: Path) -> dict[str, np.ndar
         measured = np.array([numbers.get(value, np.nan) for value in values])
         # A side may well be unlisted, such as a speaker who is enrolled from several utterances.
         names, group = _by_quartiles(np.fmin(measured[enrol], measured[test]))
-    members = np.split(np.argsort(group, kind="stable"), np.cumsum(np.bincount(group))[:-1])
-    return {name: rows for name, rows in zip(names, members, strict=False) if len(rows)}
+    return {names[group[rows[0]]]: rows for rows in members(group)}

@@ -14,7 +14,7 @@ import numpy as np
 from mpitrain.files import write_atomically
 from mpitrain.formats.origin import checksum
 from mpitrain.formats.ours import labelled_by
-from mpitrain.kaldi.datadir import TABLES, DataDir
+from mpitrain.kaldi.datadir import TABLES
 from mpitrain.kaldi.tables import read_table, spellings
 from mpitrain.output import Inputs, Output, claim_folder
 
@@ -29,12 +29,8 @@ TRUE_LABELS_NEEDED = (
 )
 
 
-def from_a_model(data: DataDir) -> np.ndarray:
+def from_a_model(folder: Path, ids: Iterable[str]) -> np.ndarray:
     """For each utterance, whether a model gave it its speaker. Nothing may be measured on such labels."""
-    return listed_as_labelled(data.path, data.ids)
-
-
-def listed_as_labelled(folder: Path, ids: Iterable[str]) -> np.ndarray:
     path = folder / LABELLERS
     table = read_table(path) if path.exists() else {}
     return np.array([not table.keys().isdisjoint(spellings(name)) for name in ids])

@@ -77,7 +77,7 @@ def adapt(job: EmbeddingJob, out_dir: Path, method: str | None, comm: Comm) -> d
 
 
 def _truly_labelled(data: DataDir, labels: Labelled) -> np.ndarray:
-    true = np.flatnonzero(~from_a_model(data))
+    true = np.flatnonzero(~from_a_model(data.path, data.ids))
     if len(true) < len(data):
         problem = f"{data.path}: a model labelled {len(data) - len(true):,} of its {len(data):,} utterances"
         if len(np.unique(labels.speaker[true])) < FEWEST_SPEAKERS:

@@ -166,7 +166,7 @@ def cluster(job: EmbeddingJob, out: Path, comm: Comm) -> dict[str, Any] | None:
         with comm.together():
             if comm.rank == 0:
                 data = read_data_dir(tables, job.allow_commands, need_speakers=False)
-                by_model = from_a_model(data)
+                by_model = from_a_model(data.path, data.ids)
                 if len(data) > MOST_UTTERANCES:
                     raise InputError(
                         f"{job.data}: it has {len(data):,} utterances, and the limit is {MOST_UTTERANCES:,}. "

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from mpitrain.formats.gallery import changing, claim_gallery, existing_or_new
+from mpitrain.grouping import members
 from mpitrain.inference.diariser import Diariser
 from mpitrain.inference.folder import StoredModel, read_model
 from mpitrain.inference.job import EmbeddingJob
@@ -53,14 +54,13 @@ def enrol(job: EmbeddingJob, path: Path, comm: Comm) -> None:
             if comm.rank == 0:
                 source.warn_of_failures(embedded)
                 labels = source.labels[embedded.spans[:, 0]]
-                order = np.argsort(labels, kind="stable")
                 with changing(path, stored.identity) as gallery:
                     before = len(gallery.speakers)
                     added = sum(
                         gallery.add(
                             source.speakers[labels[rows[0]]], embedded.vectors[rows], embedded.seconds[rows]
                         )
-                        for rows in np.split(order, np.flatnonzero(np.diff(labels[order])) + 1)
+                        for rows in members(labels)
                     )
                 size = len(gallery.speakers)
                 utterances = plural(added, "new utterance")

@@ -84,7 +84,7 @@ def evaluate_model(
 
 def _truly_labelled(system: System, trials: Trials, data: DataDir) -> Trials:
     """Without the trials of utterances whose speaker a model gave."""
-    by_model = from_a_model(data)
+    by_model = from_a_model(data.path, data.ids)
     if not by_model.any():
         return trials
     known = numbered(data.ids)

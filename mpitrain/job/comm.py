@@ -151,7 +151,9 @@ class Comm:
             return
         self.barrier()
         if len(set(counts)) == 1:
-            self.wait([self._start("Iallgather", MPI.IN_PLACE, _bytes(whole))])
+            # MPI has no float16. Counted in bytes, a rank's rows would pass older libraries' limit sooner.
+            items = _bytes(whole).view(f"u{whole.itemsize}")
+            self.wait([self._start("Iallgather", MPI.IN_PLACE, items)])
         else:
             parts = enumerate(np.split(whole, np.cumsum(counts)[:-1]))
             self.wait([self._start("Ibcast", _bytes(part), rank) for rank, part in parts if part.size])

@@ -154,6 +154,11 @@ class Pipeline:
         enrol_side = self.side(enrol, left)
         test_side = enrol_side if test is enrol else self.side(test, right)
         scores = self.finish(scores, enrol_side.at(pairs[0]), test_side.at(pairs[1]))
-        if self.calibration:
-            scores[self.is_too_short(enrol)[pairs[0]] | self.is_too_short(test)[pairs[1]]] = NO_EVIDENCE
+        scores[self.refused(enrol, test, pairs)] = NO_EVIDENCE
         return scores
+
+    def refused(self, enrol: Voices, test: Voices, pairs: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
+        """For each pair, whether a side has too little speech for a calibrated ratio."""
+        if not self.calibration:
+            return np.zeros(len(pairs[0]), bool)
+        return self.is_too_short(enrol)[pairs[0]] | self.is_too_short(test)[pairs[1]]

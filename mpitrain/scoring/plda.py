@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from mpitrain.grouping import members
 from mpitrain.job.activity import activity
 from mpitrain.scoring.pairs import Factors
 
@@ -70,9 +71,8 @@ def speaker_means(vectors: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, 
     """The mean and the number of the vectors of each label, 0 to max(labels)."""
     counts = np.bincount(labels)
     sums = np.zeros((len(counts), vectors.shape[1]))
-    groups = np.split(np.argsort(labels, kind="stable"), np.cumsum(counts)[:-1])
-    for total, rows in zip(sums, groups, strict=True):
-        vectors[rows].sum(axis=0, dtype=np.float64, out=total)
+    for rows in members(labels):
+        vectors[rows].sum(axis=0, dtype=np.float64, out=sums[labels[rows[0]]])
     return sums / np.maximum(counts, 1)[:, None], counts
 
 

@@ -23,7 +23,7 @@ from mpitrain.formats.trials import Trials
 from mpitrain.scoring.backend import read_backend
 from mpitrain.scoring.fusion import Fusion
 from mpitrain.scoring.methods import ScoredModel, choose_pipeline, with_calibration_file
-from mpitrain.scoring.pipeline import NO_EVIDENCE, Cohort, Pipeline, Voices
+from mpitrain.scoring.pipeline import Cohort, Pipeline, Voices
 from mpitrain.scoring.plda import speaker_means
 
 log = logging.getLogger(__name__)
@@ -103,7 +103,7 @@ class System:
                 f"{first!r} or {second!r} are all equal. Use a cohort of different speakers, and embeddings "
                 "that are not zero."
             )
-        if self.pipeline.calibration and (refused := np.count_nonzero(scores == NO_EVIDENCE)):
+        if refused := np.count_nonzero(self.pipeline.refused(enrol, test, pairs)):
             log.warning(
                 f"{trials.path}: {refused:,} of its {len(trials):,} trials have a side with less than "
                 f"{self.pipeline.least_seconds:.2f} s of speech, and count as no evidence."

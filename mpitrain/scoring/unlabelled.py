@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import sparse
 
+from mpitrain.grouping import members
 from mpitrain.scoring.linkage import Clusters, link
 from mpitrain.scoring.pairs import unit
 
@@ -84,8 +85,8 @@ def _leads(
 ) -> np.ndarray:
     """Each utterance's mean cosine with the rest of its speaker, less that with the nearest similar one."""
     leads = np.full(len(vectors), np.inf)
-    members = np.split(np.argsort(labels, kind="stable"), np.cumsum(np.bincount(labels))[:-1])
-    for speaker, rows in enumerate(members):
+    for rows in members(labels):
+        speaker = labels[rows[0]]
         if similar[speaker]:
             cosines = vectors[rows] @ speakers.means[[speaker, *similar[speaker]]].T
             own = (len(rows) * cosines[:, 0] - 1) / (len(rows) - 1) if len(rows) > 1 else cut

@@ -9,6 +9,7 @@ from functools import partial
 import numpy as np
 
 from mpitrain.batches.loader import Batch
+from mpitrain.batches.plan import Plan
 from mpitrain.corpus.bad import BadUtterance
 from mpitrain.device.transfer import DeviceComm, timed
 from mpitrain.errors import Failure
@@ -23,6 +24,16 @@ Batches = Callable[[range], Iterator[Batch]]
 """Loads these rows of each coming batch."""
 
 
+def _plans(task: Task) -> Iterator[Plan]:
+    """The loader's thread reads them, and so computes what takes the whole batch ahead of the step."""
+    for step in itertools.count(task.steps_done + 1):
+        plan = task.planner.plan(step)
+        _ = plan.digest
+        if task.config.loss.dplda.weight:
+            _ = plan.pair_counts
+        yield plan
+
+
 class Synchronous(Stepper):
     def __init__(self, task: Task, rank: Rank, arrays: Weights, batches: Batches | None = None) -> None:
         """Takes over rank 0's `arrays`, and empties them. Without `batches`, the planner's are loaded."""
@@ -33,8 +44,8 @@ class Synchronous(Stepper):
         arrays.clear()
         if idle := self.blocks.counts.count(0):
             log.warning("%d of the ranks have no rows. Raise batch.size, or start fewer ranks.", idle)
-        rows, plans = self.blocks.rows_to_load, map(task.planner.plan, itertools.count(task.steps_done + 1))
-        self.batches = batches(rows) if batches else rank.loader.batches(plans, rows)
+        rows = self.blocks.rows_to_load
+        self.batches = batches(rows) if batches else rank.loader.batches(_plans(task), rows)
 
     @abstractmethod
     def prepare(self) -> TrainedState:

@@ -52,9 +52,8 @@ def draw_spans(labels: Labelled, frames: np.ndarray, frame_shift: float, draw: D
     chosen = choose_utterances(labels)
     speakers = [chosen[rows] for rows in labels[chosen].by_speaker]
     weights = np.where(has_sessions(labels[chosen]), draw.with_sessions, 1)
-    counts = np.clip(draw.cuts * weights / weights.sum(), draw.fewest_per_speaker, MOST_PER_SPEAKER).astype(
-        int
-    )
+    shares = draw.cuts * weights / weights.sum()
+    counts = np.clip(shares, draw.fewest_per_speaker, MOST_PER_SPEAKER).astype(int)
     utterances = np.concatenate(
         [np.resize(random.permutation(own), count) for own, count in zip(speakers, counts, strict=True)]
     )

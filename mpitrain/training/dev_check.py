@@ -12,7 +12,7 @@ import numpy as np
 from mpitrain.batches.plan import Plan
 from mpitrain.corpus.corpus import OUTAGE_SECONDS, POLL_SECONDS, Corpus, UnreadableUtterance
 from mpitrain.errors import InputError
-from mpitrain.formats.labels import LABELLERS, TRUE_LABELS_NEEDED, listed_as_labelled
+from mpitrain.formats.labels import LABELLERS, TRUE_LABELS_NEEDED, from_a_model
 from mpitrain.formats.origin import network_digest
 from mpitrain.heads.dev import DevSet
 from mpitrain.heads.head import Head, Measures
@@ -81,7 +81,7 @@ def truly_labelled(corpus: Corpus) -> np.ndarray:
     """The utterances whose speaker no model gave."""
     if not (corpus.path / LABELLERS).exists():
         return np.arange(len(corpus))
-    return np.flatnonzero(~listed_as_labelled(corpus.path, map(corpus.id, range(len(corpus)))))
+    return np.flatnonzero(~from_a_model(corpus.path, map(corpus.id, range(len(corpus)))))
 
 
 class DevCheck:

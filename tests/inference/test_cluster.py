@@ -38,7 +38,8 @@ def test_a_folders_speakers_are_found_by_one_rank_or_two(plain, tmp_path, capsys
     assert [result[key] for key in ("speakers", "utterances", "sizes", "left_out")] == [4, 12, [3] * 4, 1]
     found = read_table(tmp_path / "out/utt2spk")
     assert partition(found) == partition(TRUE)
-    assert from_a_model(read_data_dir(tmp_path / "out")).all()
+    out = read_data_dir(tmp_path / "out")
+    assert from_a_model(out.path, out.ids).all()
     done = launch.mpitrain("cluster", plain, tmp_path / "audio", tmp_path / "out", ranks=2, timeout=120)
     assert "4 speakers in 12 utterances" in done.stdout
     assert read_table(tmp_path / "out/utt2spk") == found
@@ -71,7 +72,8 @@ def test_speakers_of_one_recording_are_neither_joined_nor_in_doubt(plain, copy, 
     assert set(similar[found["s0-0"]].split()) == {found["s1-0"], found["s2-0"]}
 
     command("combine", tmp_path / "both", tmp_path / "out", plain.with_name("data"), "--prefix")
-    assert from_a_model(read_data_dir(tmp_path / "both")).tolist() == [True] * 6 + [False] * 12
+    both = read_data_dir(tmp_path / "both")
+    assert from_a_model(both.path, both.ids).tolist() == [True] * 6 + [False] * 12
     expected = {f"1-{name}": " ".join(f"1-{own}" for own in rest.split()) for name, rest in similar.items()}
     assert read_table(tmp_path / "both/spk2similar") == expected
 

@@ -150,7 +150,7 @@ def test_the_command_writes_a_folders_turns_segments_and_plot(simple, calls, tmp
     data = read_data_dir(tmp_path / "turns")
     assert data.speakers == ["a_b-speaker1", "a_b-speaker1", "a_b-speaker2", "call-speaker1", "call-speaker2"]
     assert [data.audio(i).channel for i in range(5)] == [None, None, None, 0, 1]
-    assert all(from_a_model(data))
+    assert all(from_a_model(data.path, data.ids))
 
     # What is enrolled from the turns is known in the next diarisation.
     command("enrol", simple, tmp_path / "turns", tmp_path / "gallery")

@@ -66,7 +66,8 @@ def test_with_groups_30_steps_are_the_same_bits_on_any_ranks_and_in_any_residenc
     long, dev = [*grouped, "train.steps=30"], f"data.dev={folder / 'train'}"
     strategies = {"root": ["train.precision=bfloat16"], "sharded": [SHARDED, "optim.name=adamw", *AAM]}
     wide = "model.width=128", "batch.frames=80"
-    tiles = [*grouped, *strategies["sharded"], "batch.size=12", "train.steps=3", *strategies["root"], dev]
+    tiles = [*grouped, *strategies["sharded"], "batch.size=12", "train.steps=3", dev]
+    halves = [*tiles, "train.precision=bfloat16"]
     others = {"root": (4, "host"), "sharded": (3, "device")}
     results = run(
         {
@@ -77,14 +78,16 @@ def test_with_groups_30_steps_are_the_same_bits_on_any_ranks_and_in_any_residenc
         | {"one": (1, [*grouped, *ONE_STEP]), "other": (2, [*grouped, *ONE_STEP, SHARDED])}
         | {name: (ranks, [*grouped, *ONE_STEP, *wide]) for name, ranks in [("wide", 1), ("wide_apart", 3)]}
         | {"tiles": (1, tiles), "tiles_apart": (4, tiles)}
+        | {"tiles_halves": (1, halves), "tiles_halves_apart": (4, halves)}
         | {name: (ranks, [*long, *strategies["sharded"], XLA]) for name, ranks in [("xla", 1), ("gpus", 3)]}
     )
     for strategy, (ranks, _) in others.items():
         assert len(set(results[f"{strategy}1"]["outcomes"][:, 0])) == 30
         assert_same_bits(results[f"{strategy}{ranks}"], results[f"{strategy}1"])
     assert_same_step(results["other"], results["one"])
-    for several, one in ("wide_apart", "wide"), ("tiles_apart", "tiles"), ("gpus", "xla"):
-        assert_same_bits(results[several], results[one])
+    for one in "wide", "tiles", "tiles_halves":
+        assert_same_bits(results[f"{one}_apart"], results[one])
+    assert_same_bits(results["gpus"], results["xla"])
 
 
 @pytest.mark.slow

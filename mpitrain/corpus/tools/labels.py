@@ -32,12 +32,6 @@ def numbers(names: Sequence[str]) -> np.ndarray:
     return Numbering().numbers(names).astype(np.int64)
 
 
-def members(groups: np.ndarray, among: np.ndarray) -> list[np.ndarray]:
-    """The rows `among`, divided by their group."""
-    order = among[np.argsort(groups[among], kind="stable")]
-    return np.split(order, np.flatnonzero(np.diff(groups[order])) + 1)
-
-
 def has_several(groups: np.ndarray, parts: np.ndarray, among: np.ndarray) -> np.ndarray:
     """For each group, whether its rows `among` lie in more than one part."""
     size = parts.max() + 1

@@ -8,6 +8,7 @@ import numpy as np
 from mpitrain.errors import InputError
 from mpitrain.evaluation.bootstrap import RELIABLE_ERRORS
 from mpitrain.frontend.conditions import MIXED
+from mpitrain.grouping import members
 from mpitrain.scoring.durations import Lengths
 
 CUT_SECONDS = 0.5, 1, 2, 4, 8, 16, 32
@@ -41,8 +42,7 @@ class Labelled:
     @cached_property
     def by_speaker(self) -> list[np.ndarray]:
         """The rows of each speaker that has any."""
-        order = np.argsort(self.speaker, kind="stable")
-        return np.split(order, np.flatnonzero(np.diff(self.speaker[order])) + 1)
+        return members(self.speaker)
 
 
 @dataclass(frozen=True)
