@@ -71,7 +71,7 @@ def start_tensorflow(comm: Comm, threads: int | None = None, built_in: bool = Fa
     """Import and set up TensorFlow, unless the calling program already uses it. Returns the threads.
 
     `built_in`: only built-in networks will run in this process. Without AVX-512, only they avoid oneDNN's
-    slow convolution (see `layers.conv2d`), so oneDNN is turned off for other networks.
+    slow convolution (see `convolution.conv2d`), so oneDNN is turned off for other networks.
     """
     threads = threads or default_threads(comm)
     if "tensorflow" in sys.modules:

@@ -107,10 +107,6 @@ def row_moments(
     return _moments(exchange.total(sums))[:2]
 
 
-def _by_channel(sums: list[Tensor]) -> list[Tensor]:
-    return [tf.reduce_sum(x, list(range(x.shape.rank - 1))) for x in sums]
-
-
 def _input(z: Tensor, bias: Tensor | None) -> Tensor:
     return as_float(z) if bias is None else tf.nn.relu(as_float(z) + bias)
 
@@ -177,7 +173,7 @@ def _sum(x: Tensor) -> tuple[Tensor]:
 
 
 def _bias_gradient(dz: Tensor) -> Tensor:
-    return _by_channel(_sum(dz))[0]
+    return _sum(dz, by_channel=True)[0]
 
 
 @kernel
@@ -218,7 +214,7 @@ def normalise_frames(
 
     @tf.custom_gradient
     def normalised(z: Tensor, scale: Tensor, shift: Tensor, token: Tensor, *_: Tensor) -> Any:
-        first, second = _by_channel(_sums(z, bias, weights))
+        first, second = _sums(z, bias, weights, by_channel=True)
         totals, token = exchange.add_up(_packed(first, second, count), token)
         mean, variance, n = _moments(totals)
         inverse = tf.math.rsqrt(variance + NORM_EPSILON)
@@ -230,7 +226,7 @@ def normalise_frames(
             gate = offset if relu and residual is None else None
             if relu and residual is not None:
                 dy = _through_relu(dy, y)
-            dshift, centred = _by_channel(_gradient_sums(dy, z, bias, mean, factor, gate))
+            dshift, centred = _gradient_sums(dy, z, bias, mean, factor, gate, by_channel=True)
             dscale = centred * inverse
             totals, token = exchange.add_up(_double(tf.stack([dshift, dscale])), token)
             s1, s2 = tf.unstack(as_float(totals) * (factor / n))
@@ -266,7 +262,7 @@ def normalise_by(
             gate, zeros = offset if relu and residual is None else None, tf.zeros_like(factor)
             if relu and residual is not None:
                 dy = _through_relu(dy, y)
-            dshift, dfactor = _by_channel(_gradient_sums(dy, z, bias, mean, factor, gate))
+            dshift, dfactor = _gradient_sums(dy, z, bias, mean, factor, gate, by_channel=True)
             dz = _input_gradients(dy, z, bias, None, factor, gate, zeros, zeros)
             return [dz, dfactor, dshift, *(_bias_gradient(dz) if x == "bias" else dy for x in optional)]
 
@@ -285,10 +281,14 @@ def _stack_sums(dy: Tensor, x: Tensor, factor: Tensor, offset: Tensor) -> tuple[
 def _stack_gradients(
     later: Tensor, dy: Tensor, x: Tensor, factor: Tensor, offset: Tensor, old: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Of the old and the new channels. Cut here, the whole gradient is never written."""
-    dx = tf.cast(as_float(later) + factor * _gated(dy, as_float(x), factor, offset), x.dtype)
+    """Of the old and the new channels. XLA would write the whole gradient first if that were cut."""
+
+    def part(own: slice) -> Tensor:
+        gate = tf.where(as_float(x[..., own]) * factor[own] + offset[own] > 0, factor[own], 0.0)
+        return tf.cast(as_float(later[..., own]) + as_float(dy[..., own]) * gate, x.dtype)
+
     count = old.shape[2] or tf.shape(old)[2]
-    return dx[..., :count], dx[..., count:]
+    return part(slice(count)), part(slice(count, None))
 
 
 @tf.custom_gradient
@@ -299,7 +299,7 @@ def rectify_stack(old: Tensor, new: Tensor, factor: Tensor, offset: Tensor) -> A
     def gradients(later: Tensor, dy: Tensor) -> list[Tensor]:
         return [
             *_stack_gradients(later, dy, x, factor, offset, old),
-            *_by_channel(_stack_sums(dy, x, factor, offset)),
+            *_stack_sums(dy, x, factor, offset, by_channel=True),
         ]
 
     return (x, _output(x, None, factor, offset, None, True)), gradients

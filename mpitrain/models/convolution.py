@@ -50,12 +50,12 @@ def _depthwise(x: Tensor, kernel: Tensor) -> Tensor:
     return tf.nn.depthwise_conv2d(x, tf.reshape(kernel, [*kernel.shape[:2], -1, 1]), [1] * 4, "SAME")
 
 
-def _conv2d(x: Tensor, kernel: Tensor, strides: tuple[int, int], padding: str, dilation: int) -> Tensor:
+def conv2d(x: Tensor, kernel: Tensor, strides: tuple[int, int], padding: str, dilation: int) -> Tensor:
     """`tf.nn.conv2d`, without its two faults on CPUs that lack AVX-512."""
     if _lacks_avx512():
         if x.dtype == tf.bfloat16:
             # TensorFlow's fallback accumulates the input's gradient in bfloat16.
-            y = _conv2d(tf.cast(x, tf.float32), tf.cast(kernel, tf.float32), strides, padding, dilation)
+            y = conv2d(tf.cast(x, tf.float32), tf.cast(kernel, tf.float32), strides, padding, dilation)
             return tf.cast(y, x.dtype)
         if IsMklEnabled():
             # For up to 32 images TensorFlow hands oneDNN the kernel as it is stored, which only its
@@ -82,11 +82,11 @@ def convolve(x: Tensor, kernel: Tensor, geometry: Geometry) -> Tensor:
         return _depthwise(x, kernel)
     if x.shape.rank == 3:
         image = tf.expand_dims(geometry.pad(x), 0)
-        return tf.squeeze(_conv2d(image, tf.expand_dims(kernel, 1), (strides[0], 1), "VALID", dilation), 0)
+        return tf.squeeze(conv2d(image, tf.expand_dims(kernel, 1), (strides[0], 1), "VALID", dilation), 0)
     if kernel.shape[0] == 1 and strides != (1, 1) and not padding:
         # oneDNN's gradient of a strided 1 × 1 convolution can crash. A second tap of zeros avoids that code.
-        return _conv2d(x, tf.pad(kernel, [[0, 0], [0, 1], [0, 0], [0, 0]]), strides, "SAME", 1)
+        return conv2d(x, tf.pad(kernel, [[0, 0], [0, 1], [0, 0], [0, 0]]), strides, "SAME", 1)
     # With a stride, SAME would pad by an amount that depends on the length.
     if strides == (1, 1) and 2 * padding == dilation * (kernel.shape[0] - 1):
-        return _conv2d(x, kernel, strides, "SAME", dilation)
-    return _conv2d(geometry.pad(x), kernel, strides, "VALID", dilation)
+        return conv2d(x, kernel, strides, "SAME", dilation)
+    return conv2d(geometry.pad(x), kernel, strides, "VALID", dilation)

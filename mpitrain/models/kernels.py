@@ -42,11 +42,11 @@ def summed(function: Callable[..., Sequence[Tensor]]) -> Callable[..., list[Tens
     """Sum each output of an elementwise function over axis 0, which its highest-rank arguments share.
 
     XLA writes out all that it is asked to sum. Adding a few slices elementwise first leaves it only that
-    fraction to write, and is three times as fast.
+    fraction to write, and is three times as fast. Stacked, the outputs take one pass over the arguments.
     """
 
     @kernel
-    def folded(*args: Tensor | None) -> list[Sequence[Tensor]]:
+    def folded(*args: Tensor | None) -> list[Tensor]:
         shape = args[0].shape  # type: ignore[union-attr]
         folds = next((count for count in FOLDS if shape[0] % count == 0), FOLDS[0])
         size = max(shape[0] // folds, 1)
@@ -58,11 +58,16 @@ def summed(function: Callable[..., Sequence[Tensor]]) -> Callable[..., list[Tens
 
         whole = shape[0] - shape[0] % size
         sums = [tf.add_n(terms) for terms in zip(*map(part, range(0, whole, size)), strict=True)]
-        return [sums, part(whole)] if whole < shape[0] else [sums]
+        parts = [sums, part(whole)] if whole < shape[0] else [sums]
+        return [tf.stack(outputs, -2) for outputs in parts]
 
-    def call(*args: Tensor | None) -> list[Tensor]:
-        parts = folded(*args) if _is_large(args) else [function(*args)]
-        return [tf.add_n([tf.reduce_sum(x, 0) for x in terms]) for terms in zip(*parts, strict=True)]
+    def call(*args: Tensor | None, by_channel: bool = False) -> list[Tensor]:
+        """`by_channel` goes on to sum all axes but the last."""
+        parts = folded(*args) if _is_large(args) else [tf.stack(function(*args), -2)]
+        sums = tf.add_n([tf.reduce_sum(x, 0) for x in parts])
+        if by_channel:
+            sums = tf.reduce_sum(sums, list(range(sums.shape.rank - 2)))
+        return list(tf.unstack(sums, axis=-2))
 
     return call
 

@@ -176,6 +176,7 @@ def by_definition(x, kernel, geometry):
         ((23, 17, 8), (5,), Geometry((2, 1), padding=2)),
         ((5, 9, 7, 64), (3, 3), Geometry(padding=1)),
         ((2, 9, 7, 8), (3, 3), Geometry((1, 2), padding=1)),
+        ((2, 9, 6, 8), (3, 3), Geometry((1, 2), padding=1)),
         ((2, 9, 6, 8), (1, 1), Geometry((1, 2))),
         ((5, 9, 7, 128), (3, 3), Geometry(padding=1)),
     ],

@@ -1,12 +1,13 @@
 """Convolutions as matrix products, which is faster on a CPU. Each is a `Product`."""
 
+import math
 from typing import Any
 
 import tensorflow as tf
 from tensorflow import Tensor
 
 from mpitrain.models import kernels
-from mpitrain.models.convolution import Geometry, convolve
+from mpitrain.models.convolution import Geometry, conv2d, convolve
 from mpitrain.models.cpu.winograd import Axis, as_rows, winograd
 from mpitrain.models.formulas import as_float
 
@@ -14,19 +15,24 @@ WINOGRAD_CHANNELS = 128
 """With fewer, the transforms cost more than the products that they save."""
 FEW_POSITIONS = 256
 """With fewer frames in the batch, transforming or rearranging the kernel costs more than it saves."""
+NARROW = 128
+HALVING = Geometry(strides=(1, 2), padding=1)
 
 
 def _outer(x: Tensor, dy: Tensor) -> Tensor:
-    """xᵀ·dy over all rows. oneDNN is a sixth faster with the wider one on the left."""
-    if x.shape[-1] and dy.shape[-1] > x.shape[-1]:
+    """xᵀ·dy over all rows. oneDNN is a sixth faster with a narrow one on the left, or else the wider."""
+    inputs = x.shape[-1] or math.inf
+    outputs = dy.shape[-1]
+    has_narrow = min(inputs, outputs) <= NARROW
+    if outputs < inputs if has_narrow else outputs > inputs:
         return tf.transpose(as_float(tf.matmul(as_rows(dy), as_rows(x), transpose_a=True)))
     return as_float(tf.matmul(as_rows(x), as_rows(dy), transpose_a=True))
 
 
 @kernels.compiled
-def _last_first(x: Tensor, geometry: Geometry, taps: int) -> Tensor:
-    """The taps' windows side by side."""
-    return tf.concat(geometry.windows(x, taps)[::-1], 2)
+def _last_first(padded: Tensor, dilation: int, taps: int) -> Tensor:
+    """The taps' windows side by side. XLA would be slow to pad them."""
+    return tf.concat(Geometry(dilation=dilation).windows(padded, taps)[::-1], 2)
 
 
 def _over_time(x: Tensor, kernel: Tensor, geometry: Geometry) -> Tensor:
@@ -47,7 +53,7 @@ def _over_time(x: Tensor, kernel: Tensor, geometry: Geometry) -> Tensor:
                 return tf.reshape(dx, [*x.shape[:-1], -1]), _outer(x, dy)[None]
             transposed = tf.transpose(rounded, [0, 2, 1])
             if outputs < inputs:
-                windows = _last_first(dy, backwards, taps)
+                windows = _last_first(backwards.pad(dy), geometry.dilation, taps)
                 dx = convolve(windows, tf.reshape(transposed, [1, -1, inputs]), Geometry())
                 return dx, tf.stack(tf.split(_outer(x, windows), taps, 1))
             parts = geometry.windows(x, taps)
@@ -85,6 +91,31 @@ def _shortcut(image: Tensor, kernel: Tensor) -> Tensor:
     return product(image, kernel)
 
 
+def _to_pairs_of_bins(dy: Tensor, kernel: Tensor) -> Tensor:
+    """The transpose of `_halving`. Each bin of dy gives the channels of two bins side by side."""
+    below, middle, above = tf.unstack(tf.transpose(kernel[::-1], [1, 0, 3, 2]))
+    taps = [tf.concat([middle, above], 2), tf.concat([tf.zeros_like(below), below], 2)]
+    return conv2d(dy, tf.cast(tf.stack(taps, 1), dy.dtype), (1, 1), "SAME", 1)
+
+
+def _halving(image: Tensor, kernel: Tensor) -> Tensor:
+    """3 × 3 on every other bin. Its gradients have no stride or padded copy, which saves a quarter."""
+
+    @tf.custom_gradient
+    def product(image: Tensor, kernel: Tensor) -> Any:
+        def gradients(dy: Tensor) -> tuple[Tensor, Tensor]:
+            with tf.GradientTape() as tape:
+                tape.watch(kernel)
+                pairs = _to_pairs_of_bins(dy, kernel)
+            # ⟨dy, y⟩ = ⟨pairs, image⟩, so both have the same gradient for the kernel.
+            dkernel = tape.gradient(pairs, kernel, tf.reshape(image, pairs.shape))
+            return tf.reshape(pairs, image.shape), dkernel
+
+        return convolve(image, kernel, HALVING), gradients
+
+    return product(image, kernel)
+
+
 def _few_rows(x: Tensor, kernel: Tensor, geometry: Geometry) -> Tensor:
     """One product with the taps side by side, so that the kernel and its gradient are never rearranged."""
     windows = tf.concat(geometry.windows(x, kernel.shape[0]), 2)
@@ -109,4 +140,6 @@ def for_training(x: Tensor, kernel: Tensor, geometry: Geometry) -> Tensor:
         return winograd(x, kernel, Axis(1, x.shape[1], 2, padding), Axis(2, x.shape[2], 2, padding))
     if kernel.shape[:2] == (1, 1) and strides == (1, 2) and x.shape[2] % 2 == 0:
         return _shortcut(x, kernel)
+    if kernel.shape[:2] == (3, 3) and geometry == HALVING and x.shape[2] % 2 == 0:
+        return _halving(x, kernel)
     return convolve(x, kernel, geometry)
