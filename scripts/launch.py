@@ -22,6 +22,8 @@ class Finished(NamedTuple):
     seconds: float
     peak_mib: float
     """Of the largest of its processes, and never less than this process had when it started them."""
+    cpu_seconds: float
+    """Of all its processes."""
 
 
 def python_command(*words: object, ranks: int | None = None) -> list[str]:
@@ -49,7 +51,8 @@ def run(*words: object, cwd: Path | None = None, quiet: bool = True) -> Finished
             log.seek(0)
             print(log.read() or f"{words[0]} ended with status {status}.", file=sys.stderr)
             sys.exit(status)
-    return Finished(output, time.perf_counter() - start, usage.ru_maxrss / 1024)
+    seconds = time.perf_counter() - start
+    return Finished(output, seconds, usage.ru_maxrss / 1024, usage.ru_utime + usage.ru_stime)
 
 
 def mpitrain(*words: object, ranks: int = 1, cwd: Path | None = None) -> Finished:

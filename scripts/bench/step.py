@@ -142,8 +142,8 @@ def networks(bench: Bench) -> None:
     for name in bench.networks:
         work = operations(name)
         ours, peer, limit = bench.alternate(
-            lambda name=name: bench.ours(f"model.name={name}", steps=4),
-            lambda name=name: bench.peer("--model", name, "--precision", bench.precision, steps=4),
+            lambda name=name: bench.ours(f"model.name={name}"),
+            lambda name=name: bench.peer("--model", name, "--precision", bench.precision),
             lambda work=work: matmul_limit(work, bench.precision),
         )
         theirs = f"{peer.seconds:.2f} s ({peer.seconds / ours.seconds:.2f}×)"
