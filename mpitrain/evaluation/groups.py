@@ -10,6 +10,7 @@ import numpy as np
 
 from mpitrain.errors import InputError
 from mpitrain.evaluation.speakers import SEPARATOR
+from mpitrain.formats.grouping import members
 from mpitrain.formats.ids import match_ids, numbered
 from mpitrain.formats.sheets import (
     SEPARATORS,
@@ -21,7 +22,6 @@ from mpitrain.formats.sheets import (
     split_line,
 )
 from mpitrain.formats.trials import Trials
-from mpitrain.grouping import members
 from mpitrain.kaldi.genders import find_gender
 from mpitrain.kaldi.tables import read_table, shorten
 

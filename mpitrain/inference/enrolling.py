@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from mpitrain.formats.gallery import changing, claim_gallery, existing_or_new
-from mpitrain.grouping import members
+from mpitrain.formats.grouping import members
 from mpitrain.inference.diariser import Diariser
 from mpitrain.inference.folder import StoredModel, read_model
 from mpitrain.inference.job import EmbeddingJob

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mpitrain.grouping import members
+from mpitrain.formats.grouping import members
 from mpitrain.job.activity import activity
 from mpitrain.scoring.pairs import Factors
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import sparse
 
-from mpitrain.grouping import members
+from mpitrain.formats.grouping import members
 from mpitrain.scoring.linkage import Clusters, link
 from mpitrain.scoring.pairs import unit
 

@@ -10,7 +10,7 @@ from mpitrain.corpus.tools.labels import Labels, label
 from mpitrain.corpus.tools.subset import write_subset
 from mpitrain.corpus.tools.trials import SPEAKERS_TO_JUDGE, Pairing
 from mpitrain.errors import InputError
-from mpitrain.grouping import members
+from mpitrain.formats.grouping import members
 from mpitrain.kaldi.datadir import read_data_dir
 from mpitrain.output import claim_folder
 

@@ -12,7 +12,7 @@ from mpitrain.corpus.tools.labels import Labels, has_several, label
 from mpitrain.errors import InputError
 from mpitrain.evaluation.bootstrap import FEWEST_SPEAKERS
 from mpitrain.files import write_atomically
-from mpitrain.grouping import members
+from mpitrain.formats.grouping import members
 from mpitrain.kaldi.datadir import DataDir, read_data_dir
 from mpitrain.kaldi.tables import shorten
 from mpitrain.output import claim_file

@@ -7,8 +7,8 @@ import numpy as np
 
 from mpitrain.errors import InputError
 from mpitrain.evaluation.bootstrap import RELIABLE_ERRORS
+from mpitrain.formats.grouping import members
 from mpitrain.frontend.conditions import MIXED
-from mpitrain.grouping import members
 from mpitrain.scoring.durations import Lengths
 
 CUT_SECONDS = 0.5, 1, 2, 4, 8, 16, 32
