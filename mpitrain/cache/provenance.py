@@ -75,6 +75,11 @@ def record_sources(entry: Entry, name: str, files: Iterable[str | Path], most: i
     write_atomically(entry.folder / f"{name}.sources", json.dumps(record))
 
 
+def copy_sources(entry: Entry, name: str, to: Entry) -> None:
+    """For another entry that is made from the same reading of the files."""
+    write_atomically(to.folder / f"{name}.sources", (entry.folder / f"{name}.sources").read_bytes())
+
+
 def sources_unchanged(entry: Entry, name: str) -> bool:
     record = json.loads((entry.folder / f"{name}.sources").read_bytes())
     stamp = _stamp(record["paths"])

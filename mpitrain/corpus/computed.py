@@ -63,6 +63,7 @@ class Decoder:
         traits = Traits()
 
         def store_all(blocks: Iterator[np.ndarray]) -> list[Record]:
+            # Even for one reader, tee would hold dozens of blocks.
             copies = tee(blocks, len(stores)) if len(stores) > 1 else [blocks]
             return [store(i, own, traits) for store, own in zip(stores, copies, strict=True)]
 

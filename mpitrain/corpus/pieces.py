@@ -21,7 +21,7 @@ import numpy as np
 from mpitrain.audio.decode import AudioSource, read_audio, stated_seconds
 from mpitrain.cache.access import touch
 from mpitrain.cache.entries import Entry, cached, folder_for, require_visible, reserved
-from mpitrain.cache.provenance import files_behind, record_sources, sources_unchanged
+from mpitrain.cache.provenance import copy_sources, files_behind, record_sources, sources_unchanged
 from mpitrain.corpus.computed import Decoder, Product
 from mpitrain.corpus.recordings import KEY, Recordings
 from mpitrain.corpus.reuse import KEYS, keys_of, probably_missing, take_pieces
@@ -156,12 +156,15 @@ def _fill_pieces(
     """A piece of each product, from one decoding. Returns the facts of each."""
     base = recordings.base
     sources = map(recordings.source, utterances)
-    files = [file for each in sources for file in files_behind(each.path, each.command, base)]
+    files = (file for each in sources for file in files_behind(each.path, each.command, base))
+    first_product, first_entry = made[0]
+    record_sources(first_entry, "audio", files, CHECKSUMMED_BYTES)
+    for _, entry in made[1:]:
+        copy_sources(first_entry, "audio", entry)
     for _, entry in made:
-        record_sources(entry, "audio", files, CHECKSUMMED_BYTES)
         write_atomically(entry.folder / KEYS, keys.tobytes())
-    rate = made[0][0].rate
-    channel = made[0][0].channel
+    rate = first_product.rate
+    channel = first_product.channel
     decode = Decoder(recordings.source, rate, channel)
     with ExitStack() as stack:
         stores = [stack.enter_context(product.storing(entry.folder)) for product, entry in made]

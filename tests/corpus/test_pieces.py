@@ -69,9 +69,14 @@ def test_other_features_do_not_store_the_audio_again(folder, tmp_path):
     assert contents(tmp_path / "cache", "audio-*") == before
 
 
-def test_an_interrupted_build_does_only_the_rest_and_gives_the_same_bytes(folder, tmp_path, decoded, caplog):
+@pytest.mark.parametrize("has_features", [False, True], ids=["in both", "in audio"])
+def test_an_interrupted_build_does_only_the_rest_and_gives_the_same_bytes(
+    folder, tmp_path, decoded, caplog, has_features
+):
     caplog.set_level(logging.INFO, "mpitrain")
-    decoded.limit = 18
+    if has_features:
+        sets.corpus(folder, data={"cache_dir": str(tmp_path / "cache")})
+    decoded.limit = len(decoded.names) + 18
     with pytest.raises(KeyboardInterrupt):
         build(folder)
     decoded.limit, decoded.names = None, []
