@@ -24,14 +24,16 @@ Batches = Callable[[range], Iterator[Batch]]
 """Loads these rows of each coming batch."""
 
 
-def _plans(task: Task) -> Iterator[Plan]:
-    """The loader's thread reads them, and so computes what takes the whole batch ahead of the step."""
-    for step in itertools.count(task.steps_done + 1):
-        plan = task.planner.plan(step)
+def load_ahead(task: Task, rank: Rank, plans: Iterator[Plan], rows: range) -> Iterator[Batch]:
+    """The loader's thread also computes what a step needs of the whole batch."""
+
+    def prepared(plan: Plan) -> Plan:
         _ = plan.digest
         if task.config.loss.dplda.weight:
             _ = plan.pair_counts
-        yield plan
+        return plan
+
+    return rank.loader.batches(map(prepared, plans), rows)
 
 
 class Synchronous(Stepper):
@@ -45,7 +47,8 @@ class Synchronous(Stepper):
         if idle := self.blocks.counts.count(0):
             log.warning("%d of the ranks have no rows. Raise batch.size, or start fewer ranks.", idle)
         rows = self.blocks.rows_to_load
-        self.batches = batches(rows) if batches else rank.loader.batches(_plans(task), rows)
+        plans = map(task.planner.plan, itertools.count(task.steps_done + 1))
+        self.batches = batches(rows) if batches else load_ahead(task, rank, plans, rows)
 
     @abstractmethod
     def prepare(self) -> TrainedState:

@@ -23,7 +23,7 @@ from mpitrain.strategies.importance.scorers import Scorers, serve
 from mpitrain.strategies.importance.sweep import DRAWS, UNSCORED, UTTERANCES_PER_TASK, Scored, Sweep
 from mpitrain.strategies.importance.table import ScoreTable
 from mpitrain.strategies.stepper import Rank, Step, Stepper, Task, Timings
-from mpitrain.strategies.synchronous import Synchronous
+from mpitrain.strategies.synchronous import Synchronous, load_ahead
 
 log = logging.getLogger(__name__)
 
@@ -106,7 +106,7 @@ class Sampler(Stepper):
         while True:
             step, interval = self._steps_done, self._config.interval
             steps = range(step + 1, step - step % interval + interval + 1)
-            yield from self._rank.loader.batches(map(self._plan, steps), rows)
+            yield from load_ahead(self.task, self._rank, map(self._plan, steps), rows)
             self._rank.loader.close()
 
     def step(self, step: int, rate: float, margin: float) -> Step:
