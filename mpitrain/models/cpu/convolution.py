@@ -16,6 +16,7 @@ WINOGRAD_CHANNELS = 128
 FEW_POSITIONS = 256
 """With fewer frames in the batch, transforming or rearranging the kernel costs more than it saves."""
 NARROW = 128
+"""The most channels of a factor that is better on the left of a kernel's gradient."""
 HALVING = Geometry(strides=(1, 2), padding=1)
 
 
@@ -23,8 +24,9 @@ def _outer(x: Tensor, dy: Tensor) -> Tensor:
     """xᵀ·dy over all rows. oneDNN is a sixth faster with a narrow one on the left, or else the wider."""
     inputs = x.shape[-1] or math.inf
     outputs = dy.shape[-1]
-    has_narrow = min(inputs, outputs) <= NARROW
-    if outputs < inputs if has_narrow else outputs > inputs:
+    narrower, wider = sorted([inputs, outputs])
+    left = narrower if narrower <= NARROW else wider
+    if left != inputs:
         return tf.transpose(as_float(tf.matmul(as_rows(dy), as_rows(x), transpose_a=True)))
     return as_float(tf.matmul(as_rows(x), as_rows(dy), transpose_a=True))
 
